@@ -1,0 +1,231 @@
+"""Label each image with the tokens of its path and captions, and match a prompt to those tokens."""
+
+import hashlib
+import json
+import re
+import unicodedata
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from difflib import get_close_matches
+from pathlib import Path
+
+import numpy as np
+
+from nanoddpm.system.cli import InputError, format_items
+
+MAX_VOCABULARY_SIZE = 512  # each token costs an embedding, and a byte for each image
+MAX_LISTED = 12  # shows all the classes of a typical dataset
+MIN_IMPLIED_FRACTION = 0.95  # "halo" implies "face" if this many of its images have "face"
+MIN_SIMILARITY = 0.75  # of a suggested token: difflib's ratio for one wrong letter in four
+NEGATION = "no|not|non|without"  # "no hat" must not be labeled "hat"
+STOP_WORD = (  # describes nothing, but a model would learn the few images that have it
+    "a|an|the|and|or|but|of|with|in|on|at|to|for|from|by|as|into|onto|is|are|was|were|be|has|have"
+    "|it|its|this|that|these|those|there|which|who|while|his|her|their"
+)
+# The suffixes of stems like hat, smil- and cr-. \2 is a doubled last letter, as in "grinning".
+INFLECTIONS = (r"|s|(?<=[sxzho])es|\2?ed|\2?ing", "e|es|ed|ing", "y|ies|ied|ying")
+REPEAT_COUNT = re.compile(r"^[1-9]\d{0,2}_(?=.*[^\W\d_])")  # as in kohya's 10_dog/, but not 1_5/
+EMOJI = "[©®°\u2300-\u2bff\U0001f000-\U0001f3fa\U0001f400-\U0001faff]"  # all but the skin tones
+# \w lacks the combining marks, which many scripts use as vowels.
+MARKS = "".join(mark for mark in map(chr, range(2**16)) if unicodedata.category(mark)[0] == "M")
+WORD = re.compile(rf"[\w{MARKS}]+|{EMOJI}+|\n")  # a newline ends a clause, so no token spans it
+# UUIDs, whose short groups recur by chance, and the invisible selectors that follow some emoji.
+IGNORED_TEXT = re.compile(r"[0-9a-f]{8}(?:[-_ ][0-9a-f]{4}){3}[-_ ][0-9a-f]{12}|[_\ufe0e\ufe0f]")
+
+
+@dataclass(frozen=True)
+class Labels:
+    multi_hot: np.ndarray  # (N, len(vocabulary)) bool
+    vocabulary: list[str]
+    digest: str  # identifies which words go with which content
+    report: list[str]
+
+
+def fold_text(text: str) -> str:
+    """Return one spelling for every case and every encoding of an accent, with a clause a line."""
+    return re.sub(r"[,;]|[.!?]\s", "\n", unicodedata.normalize("NFKC", text).casefold())
+
+
+def separate_words(text: str) -> str:
+    return " ".join(WORD.findall(IGNORED_TEXT.sub(" ", fold_text(text))))
+
+
+def join_phrases(texts: list[str], known_tokens: set[str]) -> list[str]:
+    """Join the separated words that form one token: a known phrase, or a negation."""
+    tokens = {separate_words(token): token for token in sorted(known_tokens)}
+    if phrases := sorted((words for words in tokens if " " in words), key=len, reverse=True):
+        pattern = re.compile(rf"(?<!\S)(?:{'|'.join(phrases)})(?!\S)")
+        texts = [pattern.sub(lambda match: tokens[match[0]], text) for text in texts]
+    negations = set(NEGATION.split("|")) - known_tokens  # "no" can be a class, beside "yes"
+    pattern = re.compile(rf"(?<!\S)({'|'.join(negations)})\b(?: (?:{STOP_WORD})\b)*+ (?=\S)")
+    return [pattern.sub(r"\1_", text) for text in texts]
+
+
+def read_labels(
+    directory: Path,
+    paths: list[Path],
+    digests: list[str],
+    other_paths: list[Path],
+    vocabulary: list[str] | None,
+) -> Labels:
+    """Build the vocabulary if it is None. If it is empty, no caption is read."""
+    captions, report = read_captions(paths, [] if vocabulary == [] else other_paths)
+    file_names = separate_file_names([path.stem for path in paths])
+    parents = [path.parts[len(directory.parts) : -1] for path in paths]
+    directories = {(parent[:i], name) for parent in set(parents) for i, name in enumerate(parent)}
+    names = {n: "_".join(fold_text(REPEAT_COUNT.sub("", n)).split()) for _, n in directories}
+    if repeated := sorted(filter(REPEAT_COUNT.match, names)):
+        report.append(f"ignored the repeat count in {format_items(repeated)}")
+
+    def combine_sources(known_tokens: set[str]) -> list[str]:
+        texts = {n: t if t in known_tokens else separate_words(t) or t for n, t in names.items()}
+        sources = zip(parents, file_names, captions, strict=True)
+        return [" \n ".join([*map(texts.__getitem__, parent), *rest]) for parent, *rest in sources]
+
+    if vocabulary is None:  # a name that contains a sibling's stays one token: hot_dog/ and dog/
+        siblings = {(parent, names[name]) for parent, name in directories}
+        known = {
+            n for p, n in siblings if any((p, w) in siblings for w in separate_words(n).split())
+        }
+        vocabulary = build_vocabulary(join_phrases(combine_sources(known), known), report)
+    multi_hot = np.zeros((len(paths), len(vocabulary)), bool)
+    columns = {token: column for column, token in enumerate(vocabulary)}
+    for row, text in enumerate(join_phrases(combine_sources(set(columns)), set(columns))):
+        multi_hot[row, [columns[token] for token in text.split() if token in columns]] = True
+    # Identical files have identical pixels, so ordering their labels makes names irrelevant.
+    order = sorted(range(len(paths)), key=lambda row: (digests[row], multi_hot[row].tobytes()))
+    digest = hash_labels(digests, combine_sources(set()), captions)
+    return Labels(multi_hot[order], vocabulary, digest, report)
+
+
+def hash_labels(digests: list[str], texts: list[str], captions: list[str]) -> str:
+    """Hash each content with its words, except a word of one path alone, which labels nothing."""
+    counts = Counter(word for text in texts for word in set(text.split()))
+    rows = sorted(
+        (digest, sorted({word for word in text.split() if counts[word] > 1}.union(caption.split())))
+        for digest, text, caption in zip(digests, texts, captions, strict=True)
+    )
+    return hashlib.sha256(json.dumps(rows).encode()).hexdigest()
+
+
+def separate_file_names(stems: list[str]) -> list[str]:
+    """Drop serial numbers: cat01 is "cat". type1 is also "type1" if different names share it."""
+    texts = {stem: separate_words(stem).split(" ") for stem in set(stems)}
+    kept = {}
+    for word, count in Counter(word for words in texts.values() for word in set(words)).items():
+        is_label = not word.isdecimal() and (count > 1 or not re.search(r"\D\d", word))
+        kept[word] = re.findall(r"^(\D+)\d+$", word) + ([word] if is_label else [])
+    return [" ".join(label for word in texts[stem] for label in kept[word]) for stem in stems]
+
+
+def build_vocabulary(texts: list[str], report: list[str]) -> list[str]:
+    """Return the tokens that distinguish some images from others, and append to `report`."""
+    counts = Counter(token for text in texts for token in set(text.split()))
+    # A stop word is a label where it mostly ends a clause, as in a/, letter_a and light_on.
+    finals = Counter(word for text in texts for word in set(re.findall(r"(?m)\b(\w+) *$", text)))
+    kept: list[str] = []
+    dropped = defaultdict(list)
+    for token, count in sorted(counts.items(), key=lambda item: (-item[1], item[0])):
+        if count in (1, len(texts)):
+            dropped["in every image" if count == len(texts) else "in only one image"].append(token)
+        elif re.fullmatch(STOP_WORD, token) and 2 * finals[token] < count:
+            dropped["stop word"].append(token)
+        else:
+            (kept if len(kept) < MAX_VOCABULARY_SIZE else dropped["vocabulary full"]).append(token)
+    listed = format_items([f"{token} ({counts[token]})" for token in kept], MAX_LISTED)
+    report.append(f"kept {len(kept)} tokens: {listed or 'training is unconditional'}")
+    report += [f"dropped ({why}): {format_items(dropped[why], MAX_LISTED)}" for why in dropped]
+    return sorted(kept)
+
+
+def read_captions(paths: list[Path], other_paths: list[Path]) -> tuple[list[str], list[str]]:
+    """Return the separated words of each image's captions, and a line on what was not read."""
+    captions = {name: "" for path in paths for name in (path, path.with_suffix(""))}
+    unread = []
+    for path in other_paths:
+        if path.suffix.lower() in (".txt", ".caption") and path.with_suffix("") in captions:
+            captions[path.with_suffix("")] += read_text(path) + "\n"
+        elif path.name.lower() == "metadata.jsonl":
+            for number, line in enumerate(read_text(path).split("\n"), start=1):
+                try:
+                    row = {**json.loads(line.strip() or "{}")}
+                except (ValueError, TypeError) as error:
+                    raise InputError(f"{path}, line {number}: not a JSON object: {error}") from None
+                name = path.parent / str(row.get("file_name")).replace("\\", "/")
+                texts = np.ravel(row.get("text") or row.get("caption") or row.get("prompt") or [])
+                if name in captions and texts.size:
+                    captions[name] += "".join(f"{text}\n" for text in texts)
+                elif row:
+                    unread.append(f"{path} line {number}")
+        else:
+            unread.append(str(path))
+    report = [f"did not read {format_items(unread, MAX_LISTED)}"] if unread else []
+    return [separate_words(captions[p] + captions[p.with_suffix("")]) for p in paths], report
+
+
+def read_text(path: Path) -> str:
+    try:
+        text = path.read_text("utf-8-sig")
+    except UnicodeError as error:
+        raise InputError(f"{path} is not UTF-8: {error}") from None
+    if re.search(r"[\0-\x08\x0e-\x1f]", text):
+        raise InputError(f"{path} is not UTF-8: it has control characters, as UTF-16 does")
+    return text
+
+
+def parse_prompt(
+    prompt: str,
+    vocabulary: list[str],
+    cooccurrence: np.ndarray | None = None,
+    image_count: int | None = None,
+) -> tuple[list[int], list[str]]:
+    """Return the sorted indices of the prompt's tokens, and lines on those changed or ignored."""
+    if not vocabulary:
+        raise InputError("this model has no vocabulary, so it takes no --prompt or --negative")
+    indices, ignored, report = set(), [], []
+    text = fold_text(prompt)
+    for emoji in sorted(set(re.findall(EMOJI, text)) - set("".join(vocabulary))):
+        text = text.replace(emoji, f" {unicodedata.name(emoji, '')} ")
+        report.append(f"using '{unicodedata.name(emoji, '').lower()}' for '{emoji}'")
+    if excluded := [w for w in text.split() if re.match(r"[-!]+\w", w) and w not in vocabulary]:
+        raise InputError(f"to exclude a token, use --negative {excluded[0].lstrip('-!')}")
+    text = re.sub(r"\S+", lambda m: m[0] if m[0] in vocabulary else separate_words(m[0]), text)
+    for token in dict.fromkeys(join_phrases([re.sub(" +", " ", text)], set(vocabulary))[0].split()):
+        if match := match_token(token, vocabulary):
+            indices.add(vocabulary.index(match))
+            report += [f"using '{match}' for '{token}'"] if match != token else []
+        elif match := match_token(re.sub(f"^({NEGATION})_", "", token), vocabulary):
+            ignored.append(f"{token} (use --negative {match})")
+        else:
+            nearest = get_close_matches(token, vocabulary, cutoff=MIN_SIMILARITY)
+            ignored.append(f"{token} (nearest: {format_items(nearest)})" if nearest else token)
+    if not indices:
+        listed = format_items(ignored, MAX_LISTED) or repr(prompt)
+        raise InputError(f"no known token in the prompt: {listed}; --words lists the known ones")
+    if cooccurrence is not None and image_count is not None:  # drop "face" from "face with halo"
+        counts = cooccurrence.diagonal()
+        for index in sorted(indices, key=lambda index: (-counts[index], index)):
+            implies = cooccurrence[index] >= MIN_IMPLIED_FRACTION * counts
+            if 2 * counts[index] > image_count and implies[list(indices - {index})].any():
+                indices.remove(index)
+                ignored.append(f"{vocabulary[index]} (implied by the other tokens)")
+    report += [f"ignored in the prompt: {format_items(ignored, MAX_LISTED)}"] if ignored else []
+    return sorted(indices), report
+
+
+def match_token(token: str, vocabulary: list[str]) -> str | None:
+    """Return the token, the nearest with its stem, or the only one that ends with it."""
+    if token in vocabulary or re.fullmatch(STOP_WORD, token):
+        return token if token in vocabulary else None
+    pairs = {k: re.sub(rf"\b({NEGATION})[_-]", "no_", f"{token} {k}") for k in vocabulary}
+    patterns = [rf"(\S+(\S))(?:{suffix}) \1(?:{suffix})" for suffix in INFLECTIONS]
+    matches = [k for k in pairs if any(re.fullmatch(pattern, pairs[k]) for pattern in patterns)]
+    # "glasses" selects "sunglasses", but "king" not "smirking", nor "happy" "unhappy".
+    endings = [k for k in pairs if re.fullmatch(r"(\S{5,}) (?!no_)\S{3,}\1", pairs[k])]
+    return (
+        get_close_matches(token, matches, cutoff=0)[0]
+        if matches
+        else endings[0]
+        if len(endings) == 1
+        else None
+    )
