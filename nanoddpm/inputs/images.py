@@ -31,7 +31,7 @@ TIFF_SIGNED = (2,)  # the SampleFormat of signed integers, which have one bit le
 TIFF_WHITE_IS_ZERO = 0  # the PhotometricInterpretation of inverted grays
 TRANSPOSING_ORIENTATIONS = (5, 6, 7, 8)  # the EXIF values that swap width and height
 PROFILE_MODES = {"CMYK": "CMYK", "L": "L", "LA": "L"}  # any other mode has an RGB color profile
-SINGLE_IMAGE_FORMATS = ("MPO", "PSD")  # their other frames are previews or layers
+STILL_FORMATS = ("MPO", "PSD")  # their other frames are previews or layers
 MAX_DATASET_BYTES = 8 * 2**30  # at 4 bytes a pixel; half of a 16 GB laptop's memory
 THREAD_COUNT = 8  # each holds one decoded image, so memory does not grow with the CPU count
 MIN_THREADED_BYTES = 2**13  # per file; smaller ones are slower in threads, which share the GIL
@@ -64,6 +64,7 @@ class Header:
     digest: str
     ratio: float  # height / width, when upright
     longer_side: int
+    has_frames: bool  # more than one
     is_sample: bool  # if nanoddpm wrote the file: it is one sample, and not a grid or a preview
 
 
@@ -193,6 +194,8 @@ def load_directory(directory: Path, size: Size | None, channels: int | None) -> 
     for path, image in map_files(lambda path: load_image(path, shape), list(headers), notices):
         pixels[len(paths)] = convert_to_pixels(image)
         paths.append(path)
+        if headers[path].has_frames:
+            notices["read", "only the first page or frame"].append(path)
         if abs(headers[path].ratio * width - height) >= max(1, headers[path].ratio):  # by a pixel
             notices["cropped or padded", f"to {width}x{height}"].append(path)
     if not paths:
@@ -228,16 +231,16 @@ def choose_shape(headers: list[Header], size: Size | None) -> tuple[int, int]:
 
 def scan_directory(directory: Path, notices: Notices) -> tuple[dict[Path, Header], list[Path]]:
     """Return the headers of the images to load, in digest order, and the paths of non-images."""
-    paths = list(walk_directory(directory, notices))
+    paths = set(walk_directory(directory, notices))
     candidates = [path for path in paths if path.suffix.lower() not in CAPTION_SUFFIXES]
-    headers = dict(map_files(lambda path: read_header(path, notices), candidates, notices))
+    headers = dict(map_files(read_header, candidates, notices))
+    paths.difference_update(*notices.values())
     outputs = set(filter(has_output_signature, paths))
-    other_paths = set(paths).difference(headers, outputs, *notices.values())
     # Our own samples are data only if there is no other image.
     selected = headers.keys() - outputs or {path for path in headers if headers[path].is_sample}
     notices["skipped", "written by nanoddpm"] = list(headers.keys() - selected)
-    ordered = sorted(selected, key=lambda path: (headers[path].digest, path))
-    return {path: headers[path] for path in ordered}, sorted(other_paths)
+    ordered = sorted(selected, key=lambda path: (headers[path].digest, str(path)))
+    return {path: headers[path] for path in ordered}, sorted(paths.difference(headers, outputs))
 
 
 def walk_directory(directory: Path, notices: Notices) -> Iterator[Path]:
@@ -264,17 +267,16 @@ def walk_directory(directory: Path, notices: Notices) -> Iterator[Path]:
         notices["skipped", str(error.strerror)].append(Path(error.filename))
 
 
-def read_header(path: Path, notices: Notices) -> Header:
+def read_header(path: Path) -> Header:
     with open_file(path) as image, path.open("rb") as file:
-        ratio = image.height / image.width
+        ratio, has_frames = image.height / image.width, False
         with suppress(Exception):  # damaged EXIF or later frames do not affect the first frame
             orientation = "exif" in image.info and image.getexif().get(ExifTags.Base.Orientation)
             ratio = 1 / ratio if orientation in TRANSPOSING_ORIENTATIONS else ratio
-            if getattr(image, "is_animated", False) and image.format not in SINGLE_IMAGE_FORMATS:
-                notices["read", "only the first page or frame"].append(path)
+            has_frames = getattr(image, "is_animated", False) and image.format not in STILL_FORMATS
         digest = hashlib.file_digest(file, "sha256").hexdigest()
         is_sample = path.stem.isdecimal() or "index" in image.info
-        return Header(digest, ratio, max(image.size), is_sample)
+        return Header(digest, ratio, max(image.size), has_frames, is_sample)
 
 
 def map_files(function: Callable, paths: list[Path], notices: Notices) -> Iterator[tuple]:
