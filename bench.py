@@ -3,47 +3,53 @@
 import math
 import subprocess
 import sys
+import tempfile
 import time
 from argparse import Namespace
-from collections.abc import Callable
 from contextlib import redirect_stdout
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
+import torch.nn.functional as F
 from PIL import Image, ImageDraw, ImageOps
-from torch import Tensor
+from torch import Tensor, nn
 
 from nanoddpm import checkpoint, data, sample, train, unet
-from nanoddpm.algorithms import scores, solvers
-from nanoddpm.utils import cli, devices, features, peers
-from nanoddpm.utils.errors import handle_cli_errors
+from nanoddpm.algorithms import copies
+from nanoddpm.system import cli, devices
 
 REPOSITORY = Path(__file__).resolve().parent
 OUTPUT_DIRECTORY = Path("runs/bench")
-SCORE_SIZE = 64  # images are scored at this size, whatever the model's
-SAMPLE_COUNT = 256  # of a scored row; kid then varies by about 1 between seeds
-SHEET_COLUMNS = 16
-SHEET_MARGIN = 190  # pixels for a row's label
-SHEET_FONT_SIZE = 13
+GRID_COLUMNS = 16
+GRID_MARGIN = 190  # pixels for a row's label
 CALIBRATION_STEPS = (3, 23)  # the difference between two runs leaves out the start-up time
+
+# The scores, which docs/results.md explains
+SCORE_NAMES = ("kid", "kid_raw", "fresh", "coverage", "copies", "seam")
+SCORE_SIZE = 64  # images are scored at this size, whatever the model's
+FEATURE_MODEL = "facebook/dinov2-small"
+FEATURE_SIZE = 112  # 8 x 8 of its patches
+FEATURE_MEAN_AND_STD = ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))  # ImageNet's, by channel
+FEATURE_BATCH_SIZE = 32
+DITHER = 0.03  # hides grain that the eye cannot see, but that would dominate the features
+NEIGHBOR_COUNT = 3  # a training image's ball reaches this neighbor (Kynkaanniemi et al., 2019)
+NEAR_COPY_RATIO = 1 / 2  # of the distances to the two nearest images; a near copy is not fresh
+MIN_EDGE = 0.005  # added to each line's mean edge, so that flat lines give no large ratio
 
 # The race. Its threshold for good samples is fixed here, before any run.
 MAX_GOOD_KID = 15
 MAX_GOOD_COPIES = 0.10
-TARGET_SPEEDUP = 20  # a peer's first attempt takes this many times our time
-PEER_TIME_MARGIN = 1.05  # on that time, since the step count for it is an estimate
-FIRST_RACE_STEPS = 1200
-MAX_RACE_SECONDS = 600  # for us: the ten minutes that the README promises
-RACE_GROWTH = 1.5  # ratio of the step counts of adjacent attempts, on both sides
-RACE_SAMPLING_STEPS = 25  # for both sides
-TUNING_SAMPLE_COUNT = 48  # enough to rank the peers' settings
-PEER_LEARNING_RATES = (2e-3, 7e-4, 5e-3)  # the first is used to choose the architecture
-# A peer has its own network, Adam and the plain MSE. It shares our schedule, target, EMA and decay.
+RACE_STEPS = (1400, 1700, 2100, 2600, 3300)  # our attempts, until one is good
+PEER_TIME_FACTOR = 20 * 1.05  # of our time, with a margin since its step count is an estimate
+PEER_CANDIDATES = ((8, 3e-3), (16, 3e-3), (8, 1e-3), (8, 8e-3))  # of width and learning rate
+PEER = (8, 3e-3)  # the candidate with the lowest kid in `bench.py peers --seconds 300`
+# The peer has its own network, Adam and the plain MSE, and our schedule, target, EMA and sampler.
 PEER_FLAGS = {
-    "optimizer": "adam", "edge_loss_weight": 0, "low_noise_weighting": False, "timestep_power": 1,
-    "color_loss_weight": 0, "clusters": 1, "tokens": False, "weight_decay": 0,
-    "embedding_lr_factor": 1,
+    "network": "peer", "optimizer": "adam", "edge_loss_weight": 0, "color_loss_weight": 0,
+    "low_noise_weighting": False, "timestep_power": 1, "clusters": 1, "tokens": False,
+    "weight_decay": 0, "embedding_lr_factor": 1,
 }  # fmt: skip
 
 # Each row of the ablation sets these fields back from the baseline's values to the defaults.
@@ -63,7 +69,7 @@ ABLATIONS = {
     "clusters": ("clusters",),
     "tokens and alpha (default)": ("tokens", "transparency"),
 }
-PROMPTS = (  # no training image has all the features of one, and none was used for tuning
+PROMPTS = (  # no training image has all the features of one
     "halo zipper", "halo monocle", "cowboy tongue", "cowboy mask", "sunglasses vomiting",
     "sunglasses money", "nerd zipper", "heart tongue", "bandage mask", "monocle drooling",
     "halo heart tongue", "halo nerd vomiting", "halo sunglasses money", "halo sunglasses mask",
@@ -73,8 +79,8 @@ PROMPTS = (  # no training image has all the features of one, and none was used 
 COMMANDS = (
     "sample.py --help",
     "sample.py --ckpt {ckpt}",
+    "sample.py --ckpt {ckpt} --n 100",
     "sample.py --ckpt {ckpt} --prompt cowboy,tear,tongue",
-    "sample.py --ckpt {ckpt} --sampler unipc --steps 12",
     "sample.py --ideal {data} --window 24",
     "novelty.py --data {data} --samples samples",
     "toy.py",
@@ -82,227 +88,213 @@ COMMANDS = (
     "train.py --data {data} --steps 20 --copy-samples 0 --overwrite --size 128",
 )
 
-Scores = dict[str, float]
-
 
 def print_row(*cells: object) -> None:
     print("|", " | ".join(f"{c:.3g}" if isinstance(c, float) else str(c) for c in cells), "|")
 
 
-class Scorer:
-    """Score samples against one dataset, and keep the first samples of each row for a sheet."""
+def get_kid(a: Tensor, b: Tensor) -> Tensor:
+    """Return the unbiased squared MMD with a cubic kernel (Binkowski et al., arXiv 1801.01401)."""
+    both = torch.cat([a, b])
+    kernel = (both @ both.T / both.shape[1] + 1).pow(3).fill_diagonal_(torch.nan)
+    n = len(a)
+    return kernel[:n, :n].nanmean() + kernel[n:, n:].nanmean() - 2 * kernel[:n, n:].mean()
 
-    def __init__(self, data_directory: Path, size: int, device_name: str) -> None:
-        pixels = data.load_dataset(data_directory, size, vocabulary=[]).images
-        self.extract_features = features.load_extractor(devices.find_device(device_name))
-        self.real = self.resize(data.convert_to_images(data.normalize(pixels)))
-        self.real_features = self.extract_features(self.real)
+
+def get_seam(samples: Tensor, real: Tensor) -> Tensor:
+    """Return how far the worst row or column stands out as an edge, relative to its neighbors."""
+
+    def get_edges(x: Tensor) -> Tensor:  # (2, size - 1): across each column and each row
+        return torch.stack([y.diff().abs().mean((0, 1, 2)) for y in (x, x.mT)]) + MIN_EDGE
+
+    ratio = get_edges(samples / 255) / get_edges(real / 255)
+    return (2 * ratio[:, 1:-1] / (ratio[:, :-2] + ratio[:, 2:])).max()
+
+
+class Scorer:
+    """Score samples against one dataset, and write the first of each row to a labeled grid."""
+
+    def __init__(self, name: str, args: Namespace, size: int | tuple[int, int]) -> None:
+        from transformers import AutoModel
+
+        self.name, self.device = name, devices.find_device(args.device)
+        self.extractor = AutoModel.from_pretrained(FEATURE_MODEL).to(self.device)
+        pixels = data.load_dataset(args.data, size, vocabulary=[]).images
+        self.real, self.real_features = self.embed(data.convert_to_images(data.normalize(pixels)))
         self.rows: dict[str, list[Image.Image]] = {}
 
-    def resize(self, images: list[Image.Image]) -> Tensor:
-        resized = [
-            image.resize((SCORE_SIZE, SCORE_SIZE), Image.Resampling.LANCZOS) for image in images
-        ]
-        return data.stack_images(resized)[:, :3]
+    @torch.no_grad()
+    def embed(self, images: list[Image.Image]) -> tuple[Tensor, Tensor]:
+        """Return the pixels on white, and their (2, N, dim) features: dithered, and not."""
+        resized = [image.resize((SCORE_SIZE,) * 2, Image.Resampling.LANCZOS) for image in images]
+        pixels = data.stack_images(resized)[:, :3]
+        noise = torch.randn(pixels.shape, generator=torch.Generator().manual_seed(len(pixels)))
+        mean, std = torch.tensor(FEATURE_MEAN_AND_STD).view(2, 3, 1, 1)
+        features = []
+        for x in torch.cat([pixels / 255 + DITHER * noise, pixels / 255]).split(FEATURE_BATCH_SIZE):
+            x = (F.interpolate(x, FEATURE_SIZE, mode="bicubic").clamp(0, 1) - mean) / std
+            features.append(self.extractor(x.to(self.device)).pooler_output.cpu())
+        return pixels, torch.cat(features).double().unflatten(0, (2, -1))
 
-    def score_samples(self, label: str, images: list[Image.Image]) -> Scores:
-        self.rows[label] = images
-        pixels = self.resize(images)
-        return scores.get_scores(
-            pixels, self.extract_features(pixels), self.real, self.real_features
+    def report_row(
+        self, label: str, images: list[Image.Image], **cells: object
+    ) -> dict[str, float]:
+        pixels, (features, raw_features) = self.embed(images)
+        real_features, real_raw_features = self.real_features
+        radius = torch.cdist(real_features, real_features).kthvalue(NEIGHBOR_COUNT + 1).values
+        is_inside = torch.cdist(features, real_features) <= radius  # (samples, real)
+        nearest, second = copies.get_distances(pixels, self.real).topk(2, largest=False).values.T
+        values = (
+            get_kid(features, real_features),
+            get_kid(raw_features, real_raw_features),
+            (is_inside.any(dim=1) & (nearest > NEAR_COPY_RATIO * second)).float().mean(),
+            is_inside.any(dim=0).float().mean(),
+            copies.get_copy_rate(pixels, self.real),
+            get_seam(pixels, self.real),
         )
-
-    def write_sheet(self, name: str, column_count: int = SHEET_COLUMNS) -> None:
-        column_count = min(column_count, *map(len, self.rows.values()))
-        images = [image for row in self.rows.values() for image in row[:column_count]]
-        sheet = ImageOps.expand(data.grid(images, column_count), (SHEET_MARGIN, 0, 0, 0), "white")
-        for index, label in enumerate(self.rows):
-            y = (index + 0.5) * sheet.height / len(self.rows)
-            ImageDraw.Draw(sheet).text(
-                (4, y), label, "black", anchor="lm", font_size=SHEET_FONT_SIZE
-            )
-        sheet.save(OUTPUT_DIRECTORY / f"{name}.png")
+        if not self.rows:
+            print_row(self.name, *cells, *SCORE_NAMES)
+        print_row(label, *cells.values(), *map(float, values))
+        self.rows[label] = images[:GRID_COLUMNS]
+        tiles = data.grid(
+            [image for row in self.rows.values() for image in row], len(self.rows[label])
+        )
+        grid = ImageOps.expand(tiles, (GRID_MARGIN, 0, 0, 0), "white")
+        for index, text in enumerate(self.rows):
+            y = (index + 0.5) * grid.height / len(self.rows)
+            ImageDraw.Draw(grid).text((4, y), text, "black", anchor="lm", font_size=13)
+        grid.save(OUTPUT_DIRECTORY / f"{self.name}.png")
+        return dict(zip(SCORE_NAMES, map(float, values), strict=True))
 
 
 def train_quietly(args: Namespace, **flags: Any) -> tuple[checkpoint.Model, float]:
-    """Run train.train without previews or the copy test. Return the model and the seconds."""
-    for path in OUTPUT_DIRECTORY.glob("run/*.pt"):
-        path.unlink()
+    """Run train.train without previews or the copy test. Return the model and the CPU seconds."""
     flags = {"seed": args.seed, "previews": False, "copy_samples": 0} | flags
-    start_time = time.perf_counter()
-    with redirect_stdout(None):
-        model = train.train(args.data, OUTPUT_DIRECTORY / "run", args.device, **flags)
-    return model, time.perf_counter() - start_time
+    start_time = time.process_time()
+    with tempfile.TemporaryDirectory() as directory, redirect_stdout(None):
+        model = train.train(args.data, directory, args.device, **flags)
+    return model, time.process_time() - start_time
 
 
 def count_steps_within(args: Namespace, seconds: float, **flags: Any) -> int:
     """Return how many steps of a configuration fit in `seconds`, by timing a few."""
     few, many = CALIBRATION_STEPS
     train_quietly(args, steps=1, **flags)  # the first call also selects kernels
-    durations = [train_quietly(args, steps=count, **flags)[1] for count in (few, many)]
-    seconds_per_step = (durations[1] - durations[0]) / (many - few)
-    seconds_per_step = max(seconds_per_step, durations[1] / many / 2)  # guards against timing noise
-    return max(1, round(seconds / seconds_per_step))
+    short, long = (train_quietly(args, steps=count, **flags)[1] for count in (few, many))
+    seconds_per_step = max((long - short) / (many - few), long / many / 2)  # despite timing noise
+    return math.ceil(seconds / seconds_per_step)
+
+
+def score_run(scorer: Scorer, label: str, args: Namespace, **flags: Any) -> tuple[bool, float]:
+    """Train, sample and score. Return whether the samples are good, and the seconds of training."""
+    model, seconds = train_quietly(args, **flags)
+    images = list(sample.generate(model, sample.Request(args.n, args.seed, steps=args.steps)))
+    scores = scorer.report_row(label, images, steps=flags["steps"], seconds=round(seconds))
+    return scores["kid"] <= MAX_GOOD_KID and scores["copies"] <= MAX_GOOD_COPIES, seconds
+
+
+def score_peer(
+    scorer: Scorer, args: Namespace, seconds: float, width: int, lr: float
+) -> tuple[bool, float]:
+    from diffusers import UNet2DModel
+
+    class Peer(nn.Module):
+        def __init__(self, channels: int) -> None:
+            super().__init__()
+            self.model = UNet2DModel(
+                in_channels=channels,
+                out_channels=channels,
+                down_block_types=["DownBlock2D"] * 4,
+                up_block_types=["UpBlock2D"] * 4,
+                block_out_channels=[width * 2**level for level in range(4)],
+                layers_per_block=1,
+                norm_num_groups=4,
+                attention_head_dim=32,
+            )
+
+        def forward(self, x: Tensor, t: Tensor, **conditioning: Tensor) -> Tensor:
+            return self.model(x.contiguous(memory_format=torch.channels_last), t).sample.float()
+
+    unet.NETWORKS["peer"] = Peer
+    steps = count_steps_within(args, seconds, lr=lr, **PEER_FLAGS)
+    return score_run(scorer, f"diffusers, {width}, {lr}", args, steps=steps, lr=lr, **PEER_FLAGS)
+
+
+def compare_peers(args: Namespace) -> None:
+    scorer = Scorer("peers", args, SCORE_SIZE)
+    for candidate in PEER_CANDIDATES:
+        score_peer(scorer, args, args.seconds, *candidate)
 
 
 def run_race(args: Namespace) -> None:
-    """Measure the time to good samples, for us and for the better of the tuned peers."""
-    scorer = Scorer(args.data, SCORE_SIZE, args.device)
-    unet.NETWORKS.update(peers.NETWORKS)
-
-    def run_attempt(steps: int, sample_count: int, **flags: Any) -> Scores:
-        model, seconds = train_quietly(args, steps=steps, **flags)
-        request = sample.Request(sample_count, args.seed, steps=RACE_SAMPLING_STEPS)
-        name = flags.get("network", "nanoddpm")
-        images = list(sample.generate(model, request))
-        result = scorer.score_samples(f"{name}\n{seconds:.0f} s", images)
-        lr = model.settings["config"]["lr"]
-        print_row(name, lr, steps, round(seconds), sample_count, *result.values())
-        scorer.write_sheet("race")
-        return result | {"seconds": seconds, "steps": steps}
-
-    def run_trial(network: str, lr: float) -> tuple[Scores, dict[str, Any]]:
-        flags = PEER_FLAGS | {"network": network, "lr": lr}
-        steps = count_steps_within(args, args.seconds, **flags)
-        return run_attempt(steps, TUNING_SAMPLE_COUNT, **flags), flags
-
-    print_row("network", "lr", "steps", "seconds", "samples", *scores.NAMES)
-    run_ours = partial(run_attempt, sample_count=args.n)
-    ours = find_shortest_run(run_ours, FIRST_RACE_STEPS, MAX_RACE_SECONDS)
-    print(f"nanoddpm has {describe_run(ours)}")
-    if not is_good(ours):
-        return
-
-    first_lr, *other_lrs = PEER_LEARNING_RATES
-    trials = [run_trial(network, first_lr) for network in peers.NETWORKS]
-    _, flags = min(trials, key=lambda trial: trial[0]["kid"])
-    trials += [run_trial(flags["network"], lr) for lr in other_lrs]
-    best, flags = min(trials, key=lambda trial: trial[0]["kid"])
-
-    timeout = TARGET_SPEEDUP * ours["seconds"]
-    steps = math.ceil(PEER_TIME_MARGIN * timeout * best["steps"] / best["seconds"])
-    peer = find_shortest_run(partial(run_attempt, sample_count=args.n, **flags), steps, timeout)
-    ratio = peer["seconds"] / ours["seconds"]
-    print(f"{flags['network']} has {describe_run(peer)}, {ratio:.1f} times as long")
-
-
-def find_shortest_run(run_attempt: Callable[[int], Scores], steps: int, timeout: float) -> Scores:
-    """Return the shortest good run, or else the longest run, of those around the threshold of kid.
-
-    A run above the threshold is lengthened, within `timeout` seconds. One below it is shortened,
-    since a shorter run also copies less.
-    """
-    results = [run_attempt(steps)]
-    if results[0]["kid"] <= MAX_GOOD_KID:
-        while results[-1]["kid"] <= MAX_GOOD_KID and steps > 1:
-            steps = int(steps / RACE_GROWTH)
-            results.append(run_attempt(steps))
-    else:
-        while results[-1]["kid"] > MAX_GOOD_KID and results[-1]["seconds"] * RACE_GROWTH <= timeout:
-            steps = math.ceil(steps * RACE_GROWTH)
-            results.append(run_attempt(steps))
-    results.sort(key=lambda result: result["seconds"])
-    return next(filter(is_good, results), results[-1])
-
-
-def is_good(result: Scores) -> bool:
-    return result["kid"] <= MAX_GOOD_KID and result["copies"] <= MAX_GOOD_COPIES
-
-
-def describe_run(result: Scores) -> str:
-    return f"{'good' if is_good(result) else 'no good'} samples after {result['seconds']:.0f} s"
-
-
-def get_ablation_flags() -> dict[str, dict[str, Any]]:
-    """Return each row's flags: those of the baseline that it has not yet set back."""
-    remaining = train.PRESETS["baseline"] | {"gate": False}
-    rows = {}
-    for label, fields in ABLATIONS.items():
-        remaining = {name: value for name, value in remaining.items() if name not in fields}
-        rows[label] = {
-            name: value
-            for name, value in remaining.items()
-            if any(name in f for f in ABLATIONS.values())
-        }
-    return rows
+    """Measure our time to good samples, and then give the peer twenty times as long."""
+    scorer = Scorer("race", args, SCORE_SIZE)
+    for steps in RACE_STEPS:
+        is_good, seconds = score_run(scorer, f"nanoddpm, {steps} steps", args, steps=steps)
+        if is_good:
+            is_peer_good, peer_seconds = score_peer(scorer, args, PEER_TIME_FACTOR * seconds, *PEER)
+            verdict = "good" if is_peer_good else "no good"
+            print(
+                f"the peer has {verdict} samples after {peer_seconds / seconds:.1f} times our time"
+            )
+            return
+    print("nanoddpm has no good samples")
 
 
 def run_ablation(args: Namespace) -> None:
     """Go from the baseline to the default, one change a row, at equal time and size."""
-    scorer = Scorer(args.data, ABLATION_SIZE, args.device)
-    print_row("change", "steps", "seconds", *scores.NAMES)
-    for label, flags in get_ablation_flags().items():
+    scorer = Scorer("ablation", args, ABLATION_SIZE)
+    baseline = train.PRESETS["baseline"] | {"gate": False}
+    flags = {name: baseline[name] for names in ABLATIONS.values() for name in names}
+    for label, names in ABLATIONS.items():
+        flags = {name: value for name, value in flags.items() if name not in names}
         steps = count_steps_within(args, args.seconds, size=ABLATION_SIZE, **flags)
-        model, seconds = train_quietly(args, size=ABLATION_SIZE, steps=steps, **flags)
-        images = list(sample.generate(model, sample.Request(args.n, args.seed, steps=args.steps)))
-        print_row(label, steps, round(seconds), *scorer.score_samples(label, images).values())
-        scorer.write_sheet("ablation", column_count=10)
+        score_run(scorer, label, args, size=ABLATION_SIZE, steps=steps, **flags)
 
 
 def compare_requests(name: str, rows: dict[str, dict[str, Any]], args: Namespace) -> None:
     """Time and score the samples of one checkpoint, for each row's flags."""
     model = checkpoint.load(args.ckpt, devices.find_device(args.device))
-    scorer = Scorer(args.data, model.size, args.device)
+    scorer = Scorer(name, args, model.size)
     shared_flags = {"n": args.n, "seed": args.seed, "sampler": args.sampler, "steps": args.steps}
-    print_row(name, "samples per second", *scores.NAMES)
     for label, flags in rows.items():
         start_time = time.perf_counter()
         images = list(sample.generate(model, sample.Request(**shared_flags | flags)))
         rate = len(images) / (time.perf_counter() - start_time)
-        print_row(label, rate, *scorer.score_samples(label, images).values())
-    scorer.write_sheet(name)
+        scorer.report_row(label, images, samples_per_second=rate)
 
 
 def time_commands(args: Namespace) -> None:
     """Time whole processes. `compare_requests` times sampling through import."""
+    paths = {"ckpt": args.ckpt.resolve(), "data": args.data.resolve()}
     for command in COMMANDS:
-        script, *flags = (
-            word.format(ckpt=args.ckpt.resolve(), data=args.data.resolve())
-            for word in command.split()
-        )
+        script, *flags = (word.format(**paths) for word in command.split())
         start_time = time.perf_counter()
         subprocess.check_output([sys.executable, REPOSITORY / script, *flags], cwd=OUTPUT_DIRECTORY)
         print_row(command, time.perf_counter() - start_time)
 
 
-def get_parts() -> dict[str, Callable[[Namespace], None]]:
-    samplers = {
-        f"{name} {steps}": {"sampler": name, "steps": steps}
-        for steps in (4, 12)
-        for name in solvers.SAMPLERS
-    }
-    prompts = {prompt: {"prompt": prompt, "n": SHEET_COLUMNS} for prompt in PROMPTS}
-    return {
+@cli.handle_errors()
+def main(argv: list[str] | None = None) -> None:
+    samplers = {f"{s} {n}": {"sampler": s, "steps": n} for n in (4, 12) for s in sample.SAMPLERS}
+    prompts = {prompt: {"prompt": prompt, "n": GRID_COLUMNS} for prompt in PROMPTS}
+    parts: dict[str, Any] = {
         "race": run_race,
+        "peers": compare_peers,
         "ablation": run_ablation,
         "speed": time_commands,
         "quality": partial(compare_requests, "quality", {"default": {}}),
         "samplers": partial(compare_requests, "samplers", samplers),
         "prompts": partial(compare_requests, "prompts", prompts),
     }
-
-
-@handle_cli_errors()
-def main(argv: list[str] | None = None) -> None:
-    parts = get_parts()
     parser = cli.Parser(description=__doc__)
     parser.add_argument("parts", nargs="+", choices=list(parts))
     parser.add_argument("--data", type=Path, default=REPOSITORY / "emojis", help="the dataset")
-    parser.add_argument(
-        "--ckpt",
-        type=Path,
-        default=REPOSITORY / "pretrained/emojis.pt",
-        help="a teacher or a student",
-    )
-    parser.add_argument("--n", type=int, default=SAMPLE_COUNT, help="samples in a scored row")
+    parser.add_argument("--ckpt", type=Path, default=REPOSITORY / "pretrained/emojis.pt")
+    parser.add_argument("--n", type=int, default=256, help="samples in a scored row")
     parser.add_argument("--sampler", default="ddpm", help="as in sample.py")
     parser.add_argument("--steps", type=int, help="as in sample.py")
-    parser.add_argument(
-        "--seconds",
-        type=float,
-        default=60,
-        help="of a row of the ablation, or of a peer's tuning run",
-    )
+    parser.add_argument("--seconds", type=float, default=60, help="of a row of ablation or peers")
     parser.add_argument("--seed", type=int, default=0, help="of the training and the samples")
     parser.add_argument("--device", default="auto", help=cli.DEVICE_HELP)
     args = parser.parse_args(argv)

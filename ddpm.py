@@ -30,8 +30,6 @@ T = 200  # timesteps by default; Ho has 1,000, but a sampler that skips steps ne
 BETA_RANGE = (1e-4, 0.02)  # the linear schedule's first and last beta (Ho, section 4)
 ANGLE_RANGE = (0.015, 1.546)  # of the cosine schedule; it keeps alpha_bar away from 1 and 0
 MAX_FLOW_TIME = 0.98  # of the flow schedule; at 1, alpha_bar would be 0
-SHIFT_PER_PIXEL = 3 / 64  # of the side; chosen so that x_T hides the broad colors of a face
-MIN_SHIFT = 2  # for the same reason, in small images
 LOSS_WEIGHT_SIGMAS = (0.5, 5)  # the low-noise weight is 10 far below these, and 1 far above
 PREDICTION_TARGETS = ("x0", "eps", "v", "flow")  # the choices of --predict; see `convert`
 
@@ -67,10 +65,6 @@ def shift_schedule(alpha_bar: Tensor, shift: float) -> Tensor:
     return alpha_bar / (alpha_bar + shift**2 * (1 - alpha_bar))
 
 
-def get_default_shift(size: int) -> float:
-    return max(MIN_SHIFT, SHIFT_PER_PIXEL * size)
-
-
 @dataclass(frozen=True)
 class Diffusion:
     """The forward and reverse processes. With these defaults, the loss is Ho's."""
@@ -81,6 +75,7 @@ class Diffusion:
     edge_loss_weight: float = 0  # of the error's differences between adjacent pixels
     low_noise_weighting: bool = False  # give the loss more weight where sigma is small
     color_loss_weight: float = 0  # of the error's differences between red, green and blue
+    noiseless_sigma: float = 0  # a reverse step that ends at or below this adds no new noise
 
     @property
     def T(self) -> int:
@@ -168,7 +163,7 @@ class Diffusion:
         alpha_bar = self.get_alpha_bar(t, like=x)
         alpha = alpha_bar / self.get_alpha_bar(s, like=x)  # of all the steps from s to t
         mean = (x - (1 - alpha) / (1 - alpha_bar).sqrt() * eps) / alpha.sqrt()  # eq. 11
-        if s == 0:  # line 3: the last step adds no noise
+        if self.sigma[s] <= self.noiseless_sigma:  # line 3: in the paper, only the last step
             return mean
         return mean + self.get_step_variance(x, t, s).sqrt() * z
 
@@ -196,10 +191,7 @@ def get_mse(error: Tensor, edge_loss_weight: float = 0, color_loss_weight: float
 
 
 def timesteps(start: int, steps: int, power: float = 1) -> list[int]:
-    """Return `steps` + 1 distinct timesteps from `start` down to 0.
-
-    They are evenly spaced, or with a `power` above 1, closer together at low noise.
-    """
+    """Return `steps` + 1 distinct t from `start` to 0. A `power` above 1 favors low noise."""
     skipped = start - steps
     return [start, *(i + int(skipped * i**power / steps**power) for i in reversed(range(steps)))]
 
@@ -215,16 +207,12 @@ def ancestral(
         yield x
 
 
-SAMPLERS: dict[str, Callable[..., Iterator[Tensor]]] = {"ddpm": ancestral}
+def apply_guidance(baseline: Denoiser, conditional: Denoiser, w: float, min_t: int = 0) -> Denoiser:
+    """Apply classifier-free guidance from `min_t` up (Ho & Salimans, eq. 6, which mixes eps)."""
 
+    def denoise(x: Tensor, t: Timestep) -> Tensor:
+        if w == 0 or t < min_t:
+            return conditional(x, t)
+        return (1 + w) * conditional(x, t) - w * baseline(x, t)
 
-def apply_guidance(unconditional: Denoiser, conditional: Denoiser, w: float) -> Denoiser:
-    """Apply classifier-free guidance (Ho & Salimans, eq. 6, which mixes eps to the same effect)."""
-    if w == 0:
-        return conditional
-    return lambda x, t: (1 + w) * conditional(x, t) - w * unconditional(x, t)
-
-
-def clip_denoiser(denoise: Denoiser) -> Denoiser:
-    """Clip the x0 estimate to [-1, 1], the range of the pixels."""
-    return lambda x, t: denoise(x, t).clamp(-1, 1)
+    return denoise

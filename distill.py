@@ -13,18 +13,17 @@ import copy
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from itertools import chain, count, islice
+from itertools import count, islice
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from nanoddpm import checkpoint, ddpm, sample, train
-from nanoddpm.algorithms import divergence, solvers
-from nanoddpm.utils import cli, devices, files, logs, runs, seeding, storage
-from nanoddpm.utils.errors import InputError, Interrupted, handle_cli_errors
-from nanoddpm.utils.interrupts import Interrupt
+from nanoddpm import checkpoint, ddpm, requests, runs, sample, train
+from nanoddpm.algorithms.composition import Prompt
+from nanoddpm.algorithms.solvers import STUDENT_TIMESTEP_POWER
+from nanoddpm.system import cli, devices, files
+from nanoddpm.system.cli import InputError
 
 STEPS = 1792  # with the teacher's trajectories, these take no longer than a default training run
 LEARNING_RATE = 3e-3  # below that of training, since the student starts from the teacher's weights
@@ -32,10 +31,10 @@ EMBEDDING_LR_FACTOR = 1  # a rare token has too few examples to be learned again
 LR_DECAY_FRACTION = 0.7  # most of the sharpness comes while the learning rate falls
 STUDENT_CALL_COUNT = 4  # the student's default for sample.py's --steps
 RENOISE_FRACTION = 0.35  # of T, for its second call: sigma 2 hides flaws but keeps the layout
-TEACHER_STEP_COUNT = 8  # per trajectory; 12 steps, for fewer trajectories, are no better
+TEACHER_STEP_COUNT = 8  # per trajectory; more steps would leave time for fewer trajectories
 BATCH_SIZE = 8  # images; their overlapping windows have about as many pixels as a training batch
-TEACHER_BATCH_SIZE = 16  # trajectories that are generated at once
-BATCHES_PER_ROUND = 8  # of trajectories, shuffled together; a stop signal may wait for one round
+TEACHER_BATCH_SIZE = 2  # trajectories that share a prompt; few, so that there are many prompts
+BATCHES_PER_ROUND = 64  # of trajectories, shuffled together; a stop signal may wait for one round
 EXAMPLES_PER_TRAJECTORY = 4  # with many more, the student memorizes the trajectories' noise
 PURE_NOISE_FRACTION = 1 / 4  # of the examples are at t = T, the first call and the hardest
 PROMPT_INTERVAL = 2  # one batch in this many has prompts; the others are the default request
@@ -52,7 +51,7 @@ ROUND_STREAM = 1  # separates the seed of a round from that of a step
 class Batch:
     x: Tensor  # (B, C, H, W): points on the teacher's trajectories
     t: Tensor  # (B,)
-    end: Tensor  # (B, C, H, W): the images at which those trajectories end
+    endpoint: Tensor  # (B, C, H, W): the images at which those trajectories end
     labels: Tensor  # (B, label_count)
 
 
@@ -68,69 +67,49 @@ def distill(teacher_path: Path, out: Path, steps: int, seed: int, device: torch.
     if out.exists() or out.is_symlink():
         raise InputError(f"--out {out} exists; choose another name")
     teacher = load_teacher(teacher_path, device)
-
-    # ---- The student, its EMA and the optimizer
-    network = copy.deepcopy(teacher.network).train()
-    ema = copy.deepcopy(teacher.network)
-    optimizer = train.build_optimizer(network, config, device)
-    # The student keeps the teacher's windows. On full images it copies more and loses rare tokens.
-    settings: dict[str, Any] = teacher.settings | {"student": True, "steps": STUDENT_CALL_COUNT}
-    settings["renoise_fraction"] = RENOISE_FRACTION
-    student = replace(teacher, network=network)
-    contents = {"settings": settings, "weights": ema.state_dict()}
-    identity = {"ckpt": runs.get_file_digest(teacher_path), "seed": seed, "steps": steps}
     resume_path = out.with_name(out.name.removesuffix(".pt") + RESUME_SUFFIX)
-    start_step = restore_state(resume_path, identity, network, ema, optimizer)
-    # The old and the new state are both on the disk during a save.
-    byte_count = 2 * runs.WEIGHT_COPIES_PER_SAVE * len(storage.serialize_checkpoint(contents))
-    files.check_writable(out.parent, byte_count)
+    run = runs.Run(resume_path, "choose another --out, or delete that file to restart")
+    run.check_identity(
+        "another --{}", ckpt=runs.get_file_digest(teacher_path), seed=seed, steps=steps
+    )
 
-    # ---- The loop
-    batches = generate_batches(teacher, seed, start_step=0)
-    validation_batch = next(batches)  # the batch of step 1, also in a resumed run
-    max_loss = get_max_loss(teacher, validation_batch)
-    batches = chain([validation_batch], batches)
-    if start_step:
+    # The student keeps the teacher's windows. On full images it copies more and loses rare tokens.
+    own_settings = {
+        "student": True,
+        "steps": STUDENT_CALL_COUNT,
+        "renoise_fraction": RENOISE_FRACTION,
+    }
+    student = replace(teacher, network=copy.deepcopy(teacher.network).train())
+    ema = copy.deepcopy(teacher.network)
+    model = checkpoint.Model(ema, teacher.diffusion, teacher.settings | own_settings)
+    optimizer = train.build_optimizer(student.network, config, device)
+    start_step = run.restore(model, student.network, optimizer)
+
+    run.print_line(f"distilling {teacher_path} for {steps} steps on {device}")
+    with run.start(steps, BATCH_SIZE):
         batches = generate_batches(teacher, seed, start_step)
-    interrupt = Interrupt()
-    logger = logs.StepLogger(start_step, steps, BATCH_SIZE, interrupt)
-    with interrupt.defer_signals():
-        logs.print_line(f"distilling {teacher_path} for {steps} steps on {device}", interrupt)
-        if start_step:
-            logs.print_line(f"resuming at step {start_step}", interrupt)
         for step, batch in zip(range(start_step + 1, steps + 1), batches, strict=False):
-            seeding.seed_torch(seed, step)  # for a network that has dropout
-            loss = get_loss(predict_end(student, batch) - batch.end)
-            step_tensor = torch.tensor(float(step), device=device)
-            train.take_gradient_step(loss, network, optimizer, step_tensor, config)
-            train.update_ema(ema, network, step_tensor, config.ema_decay)
-            logger.log_step(step, loss.detach())
+            devices.seed_torch(seed, step)  # for a network that has dropout
+            denoise = student.diffusion.denoiser(student.full_image_network, labels=batch.labels)
+            with devices.use_bf16(device):
+                loss = get_loss(denoise(batch.x, batch.t) - batch.endpoint)
+            optimizer.zero_grad()
+            loss.backward()
+            nn.utils.clip_grad_norm_(student.network.parameters(), config.grad_clip)
+            train.set_learning_rate(optimizer, step, config)
+            optimizer.step()
+            train.update_ema(ema, student.network, step, config.ema_decay)
 
-            stop_signal = interrupt.signal_number
-            if train.is_checkpoint_step(step, steps) or stop_signal:
-                ema_loss = evaluate_loss(replace(student, network=ema), validation_batch)
-                if not ema_loss <= max_loss:  # NaN fails this too
-                    raise InputError(
-                        f"distillation diverged by step {step}: the loss is {ema_loss:.3g}, "
-                        f"expected at most {max_loss:.3g}; try another --seed and --out"
-                    )
-                state = {"step": step, "identity": identity, "live": network.state_dict()}
-                state["optimizer"] = storage.get_optimizer_state(optimizer, network)
-                files.write_atomically(resume_path, storage.serialize_checkpoint(contents | state))
-            if stop_signal and step < steps:
-                logs.print_line(f"saved at step {step} in {resume_path}; to resume, rerun")
-                raise Interrupted(stop_signal)
+            run.log(step, loss=loss)
+            if run.is_checkpoint_step(step) or run.is_interrupted:
+                run.save(step)
+            if run.is_interrupted:
+                break
 
-        candidates = files.generate_alternative_paths(out)  # `out` may have appeared meanwhile
-        path = files.write_new_file(candidates, storage.serialize_checkpoint(contents))
-        resume_path.unlink(missing_ok=True)
-        logs.print_line(f"wrote {path}")
-
-
-def predict_end(model: checkpoint.Model, batch: Batch) -> Tensor:
-    denoise = model.diffusion.denoiser(model.full_image_network, labels=batch.labels)
-    with devices.use_bf16(batch.x.device):
-        return denoise(batch.x, batch.t)
+    candidates = files.generate_alternative_paths(out)  # `out` may have appeared meanwhile
+    path = files.write_new_file(candidates, checkpoint.serialize(run.get_model_contents()))
+    resume_path.unlink(missing_ok=True)
+    run.print_line(f"wrote {path}")
 
 
 def get_loss(error: Tensor) -> Tensor:
@@ -151,9 +130,9 @@ def generate_batches(teacher: checkpoint.Model, seed: int, start_step: int) -> I
     example_count = BATCHES_PER_ROUND * TEACHER_BATCH_SIZE * EXAMPLES_PER_TRAJECTORY  # in a round
     first_round, skipped_count = divmod(start_step, math.ceil(example_count / BATCH_SIZE))
     T = teacher.diffusion.T
-    times = ddpm.timesteps(T, min(TEACHER_STEP_COUNT, T), sample.TIMESTEP_POWER)
+    times = ddpm.timesteps(T, min(TEACHER_STEP_COUNT, T), STUDENT_TIMESTEP_POWER)
     for round_index in count(first_round):
-        seeding.seed_torch(seed, round_index, ROUND_STREAM)
+        devices.seed_torch(seed, round_index, ROUND_STREAM)
         parts = [
             sample_trajectories(teacher, times, has_prompt=index % PROMPT_INTERVAL == 0)
             for index in range(BATCHES_PER_ROUND)
@@ -169,25 +148,18 @@ def sample_trajectories(
     teacher: checkpoint.Model, times: list[int], has_prompt: bool
 ) -> tuple[Tensor, Tensor]:
     """Return x at each of `times`, as (B, len(times), C, H, W), and the labels."""
-    has_prompt = has_prompt and bool(teacher.vocabulary)
-    tokens = torch.zeros(TEACHER_BATCH_SIZE, len(teacher.vocabulary))
-    if has_prompt:
-        tokens.bernoulli_(EXTRA_TOKEN_COUNT / len(teacher.vocabulary))
-        tokens[range(len(tokens)), torch.randint(len(teacher.vocabulary), (len(tokens),))] = 1
-    prompts = [sample.Prompt(tuple(row.nonzero()[:, 0].tolist())) for row in tokens]
-    cluster = torch.cat([sample.sample_cluster(teacher, p, None, torch.rand(1)) for p in prompts])
-    labels = torch.cat([tokens, cluster], dim=1).to(teacher.device)
-
-    # The student learns sample.py's default guidance, and then needs no second call.
-    baseline = sample.build_denoiser(teacher, cluster if has_prompt else 0 * cluster)
-    conditional = teacher.diffusion.denoiser(teacher.full_image_network, labels=labels)
-    w = sample.get_default_guidance(teacher, prompts[0])
-    denoise = ddpm.clip_denoiser(ddpm.apply_guidance(baseline, conditional, w))
-
+    token_count = len(teacher.vocabulary)
+    is_chosen = torch.zeros(token_count, dtype=torch.bool)
+    if has_prompt and token_count:
+        is_chosen.bernoulli_(EXTRA_TOKEN_COUNT / token_count)
+        is_chosen[torch.randint(token_count, ())] = True
+    prompt = Prompt(tuple(is_chosen.nonzero().flatten().tolist()))
+    cluster = requests.sample_cluster(teacher, prompt, torch.rand(TEACHER_BATCH_SIZE))
+    denoise = sample.build_denoiser(teacher, prompt, cluster)  # the student learns its guidance too
     x = torch.randn(TEACHER_BATCH_SIZE, *teacher.shape, device=teacher.device)
     with devices.use_bf16(teacher.device):
-        trajectory = [x, *solvers.SAMPLERS["unipc"](teacher.diffusion, denoise, x, times, None)]
-    return torch.stack(trajectory, dim=1), labels
+        trajectory = [x, *sample.SAMPLERS["unipc"](teacher.diffusion, denoise, x, times, None)]
+    return torch.stack(trajectory, dim=1), teacher.encode_labels(prompt.tokens, cluster)
 
 
 def split_into_batches(
@@ -199,7 +171,7 @@ def split_into_batches(
     stratum = order % EXAMPLES_PER_TRAJECTORY  # each trajectory has one example in each
     uniform = (stratum + torch.rand(len(order), device=device)) / EXAMPLES_PER_TRAJECTORY
     fraction = (uniform / (1 - PURE_NOISE_FRACTION)).clamp(max=1)
-    timesteps = (diffusion.T * fraction**sample.TIMESTEP_POWER).ceil().long().clamp(min=1)
+    timesteps = (diffusion.T * fraction**STUDENT_TIMESTEP_POWER).ceil().long().clamp(min=1)
     indices = order // EXAMPLES_PER_TRAJECTORY
     for index, t in zip(indices.split(BATCH_SIZE), timesteps.split(BATCH_SIZE), strict=True):
         x = interpolate_trajectories(diffusion, trajectories[index], times, t)
@@ -224,9 +196,6 @@ def interpolate_trajectories(
     return diffusion.get_alpha_bar(t, like=lower).sqrt() * lower.lerp(upper, weight)
 
 
-# ---- Checks, and the state of a stopped run ----
-
-
 def load_teacher(path: Path, device: torch.device) -> checkpoint.Model:
     teacher = checkpoint.load(path, device)
     if teacher.settings["student"]:
@@ -239,63 +208,16 @@ def load_teacher(path: Path, device: torch.device) -> checkpoint.Model:
     return teacher
 
 
-@torch.no_grad()
-def evaluate_loss(model: checkpoint.Model, batch: Batch) -> float:
-    return get_loss(predict_end(model, batch) - batch.end).item()
-
-
-def get_max_loss(teacher: checkpoint.Model, batch: Batch) -> float:
-    """Return the loss above which a student has diverged, by the rule that train.py applies."""
-    initial_loss = evaluate_loss(teacher, batch)
-    zero_output_loss = get_loss(batch.end).item()
-    return divergence.MAX_LOSS_FACTOR * initial_loss + divergence.EMA_MARGIN * zero_output_loss
-
-
-def restore_state(
-    path: Path,
-    identity: dict[str, Any],
-    network: nn.Module,
-    ema: nn.Module,
-    optimizer: torch.optim.Optimizer,
-) -> int:
-    """Load any state at `path` into the three objects, and return the number of steps taken."""
-    if not path.exists():
-        return 0
-    advice = "choose another --out, or delete that file to restart"
-    try:
-        saved = checkpoint.read(path)
-    except InputError as error:
-        raise InputError(f"{error}; {advice}") from None
-    for name, value in identity.items():
-        saved_value = saved.get("identity", {}).get(name)
-        if saved_value != value:
-            actual = "another --ckpt" if name == "ckpt" else f"--{name} {saved_value}, not {value}"
-            raise InputError(f"{path} is from a run with {actual}; {advice}")
-    storage.load_weights(ema, saved["weights"], path)
-    storage.load_weights(network, saved["live"], path)
-    storage.load_optimizer_state(optimizer, network, saved["optimizer"])
-    return saved["step"]
-
-
-@handle_cli_errors()
+@cli.handle_errors()
 def main(argv: list[str] | None = None) -> None:
     parser = cli.Parser(description=__doc__)
-    parser.add_argument(
-        "--ckpt", required=True, type=Path, metavar="FILE", help="the ema.pt that train.py wrote"
-    )
-    parser.add_argument(
-        "--out", required=True, type=Path, metavar="FILE", help="a new file for the student"
-    )
-    parser.add_argument(
-        "--steps", default=STEPS, type=int, metavar="N", help=f"of training (default: {STEPS})"
-    )
-    parser.add_argument(
-        "--seed", default=0, type=int, metavar="N", help="of the trajectories (default: 0)"
-    )
+    parser.add_argument("--ckpt", required=True, type=Path, help="the ema.pt that train.py wrote")
+    parser.add_argument("--out", required=True, type=Path, help="a new file for the student")
+    parser.add_argument("--steps", default=STEPS, type=int, help=f"of training (default: {STEPS})")
+    parser.add_argument("--seed", default=0, type=int, help="of the trajectories (default: 0)")
     parser.add_argument("--device", default="auto", help=cli.DEVICE_HELP)
     args = parser.parse_args(argv)
-    with devices.select_device(args.device) as device:
-        distill(args.ckpt, args.out, args.steps, args.seed, device)
+    distill(args.ckpt, args.out, args.steps, args.seed, devices.find_device(args.device))
 
 
 if __name__ == "__main__":

@@ -30,7 +30,7 @@ class UNet(nn.Module):
     def __init__(
         self,
         channels: int,  # 3 for RGB, 4 with alpha
-        size: int,  # side of the image in pixels
+        size: int | tuple[int, int],  # of the image: its side, or its height and width
         widths: Sequence[int] = WIDTHS,  # channels at each level; each halves the resolution
         bottleneck: int = BOTTLENECK,
         attention: Sequence[int] = (),  # the levels that have self-attention
@@ -50,12 +50,14 @@ class UNet(nn.Module):
         super().__init__()
         levels = range(len(widths))
         self.patch = patch
-        self.padding = -size % (patch * 2 ** levels[-1])  # so that the width halves exactly
+        sides = (size, size) if isinstance(size, int) else size
+        self.padding = [-side % (patch * 2 ** levels[-1]) for side in sides]  # to halve exactly
+        padded_sides = [side + padding for side, padding in zip(sides, self.padding, strict=True)]
 
         def build_block(level: int, inner_width: int) -> ResidualBlock:
-            kernel_size = 1 if level < pointwise_levels else 3
+            kernel = 1 if level < pointwise_levels else 3
             norm_layer = build_norm(norm, widths[level], group_count)
-            return ResidualBlock(widths[level], inner_width, embedding_dim, kernel_size, norm_layer)
+            return ResidualBlock(widths[level], inner_width, embedding_dim, kernel, norm_layer)
 
         def build_stage(level: int) -> Stage:
             stage = Stage(build_block(level, widths[level]) for _ in range(blocks))
@@ -69,8 +71,8 @@ class UNet(nn.Module):
         # A convolution cannot tell where it is, so each level adds a learned vector per position.
         self.positions = nn.ParameterList()
         for level in levels:
-            side = (size + self.padding) // (patch * 2**level)
-            self.positions.append(torch.zeros(1, widths[level], side, side))
+            rows, columns = (side // (patch * 2**level) for side in padded_sides)
+            self.positions.append(torch.zeros(1, widths[level], rows, columns))
         self.encoder = nn.ModuleList(build_stage(level) for level in levels)
         self.downsample = nn.ModuleList()
         self.upsample = nn.ModuleList()
@@ -94,7 +96,8 @@ class UNet(nn.Module):
         if row_offset is None:
             row_offset = t.new_zeros(len(x))
         embedding = self.embedding(t, labels)  # (B, embedding_dim)
-        h = F.pad(x, (0, self.padding, 0, self.padding + -(height + self.padding) % self.patch))
+        bottom, right = self.padding
+        h = F.pad(x, (0, right, 0, bottom + -(height + bottom) % self.patch))
         h = self.input_conv(F.pixel_unshuffle(h, self.patch))  # (B, widths[0], H/patch, W/patch)
 
         skips = []
@@ -113,14 +116,10 @@ class UNet(nn.Module):
         for level in reversed(range(len(self.decoder))):
             skip = skips[level]
             h = F.pixel_shuffle(self.upsample[level](h), 2)  # 4 channels become 2 x 2 pixels
-            if skip.shape[2] % 2:
-                h = h[:, :, :-1]
-            h = self.decoder[level](skip + h, embedding)
+            h = self.decoder[level](skip + h[:, :, : skip.shape[2]], embedding)
 
         output = F.pixel_shuffle(self.output_conv(F.silu(h)), self.patch)
-        if output.shape[2:] != x.shape[2:]:
-            output = output[..., :height, :width]
-        output = output.contiguous().to(x.dtype)
+        output = output[..., :height, :width].contiguous().to(x.dtype)
         return self.gate(output, x, t) if self.gate else output  # (B, output_count * C, H, W)
 
 
@@ -147,7 +146,8 @@ class Embedding(nn.Module):
         exponents = torch.arange(frequency_count) / frequency_count
         self.frequencies = nn.Buffer(fastest * (slowest / fastest) ** exponents, persistent=False)
         self.time = nn.Linear(2 * frequency_count, dim)
-        self.labels = nn.Parameter(LABEL_INIT_STD * torch.randn(label_count, dim))
+        vectors = LABEL_INIT_STD * torch.randn(label_count, dim)
+        self.labels = nn.Parameter(vectors, requires_grad=label_count > 0)
         self.mlp = nn.Sequential(nn.SiLU(), nn.Linear(dim, dim), nn.SiLU())
 
     def forward(self, t: Tensor, labels: Tensor | None) -> Tensor:
@@ -161,16 +161,12 @@ class Embedding(nn.Module):
 class ResidualBlock(nn.Module):
     """Add two convolutions to the input. Between them, the embedding scales and shifts."""
 
-    def __init__(
-        self, width: int, inner_width: int, embedding_dim: int, kernel_size: int, norm: nn.Module
-    ) -> None:
+    def __init__(self, width: int, inner: int, dim: int, kernel: int, norm: nn.Module) -> None:
         super().__init__()
         self.norm = norm
-        self.conv1 = nn.Conv2d(width, inner_width, 3, padding=1, bias=False)
-        self.condition = nn.Linear(embedding_dim, 2 * inner_width)
-        self.conv2 = zero_init(
-            nn.Conv2d(inner_width, width, kernel_size, padding="same", bias=False)
-        )
+        self.conv1 = nn.Conv2d(width, inner, 3, padding=1, bias=False)
+        self.condition = nn.Linear(dim, 2 * inner)  # dim is the embedding's
+        self.conv2 = zero_init(nn.Conv2d(inner, width, kernel, padding="same", bias=False))
 
     def forward(self, h: Tensor, embedding: Tensor) -> Tensor:
         scale, shift = self.condition(embedding)[..., None, None].chunk(2, dim=1)  # (B, C, 1, 1)
@@ -218,7 +214,7 @@ class OutputGate(nn.Module):
         gate = torch.sigmoid(logit - 2 * (sigma / GATE_SIGMA).log())  # (B, 1, H, W)
         noisy_x0 = x / alpha_bar.sqrt()  # x0 + sigma eps
         x0 = torch.addcmul(x0, gate, noisy_x0 - x0)
-        if not self.training:  # on some unseen detail the gate is near 0, so bound the error
+        if not self.training:  # x0 is within MAX_EPS sigmas of noisy_x0, whatever the gate says
             max_change = torch.where(sigma < MAX_LIMITED_SIGMA, MAX_EPS * sigma, torch.inf)
             x0 = x0.clamp(noisy_x0 - max_change, noisy_x0 + max_change)
         return torch.cat([x0, variance_output], dim=1) if variance_output.numel() else x0
@@ -240,8 +236,8 @@ def build_norm(name: str, width: int, group_count: int) -> nn.Module:
 
 
 def crop_positions(positions: Tensor, row_offset: Tensor, height: int) -> Tensor:
-    """Select each window's rows of a (1, C, side, side) map, as (B, C, height, side)."""
-    table = positions[0].permute(1, 2, 0)  # (side, side, C)
+    """Select each window's rows of a (1, C, H, W) map, as (B, C, height, W)."""
+    table = positions[0].permute(1, 2, 0)  # (H, W, C)
     rows = row_offset[:, None] + torch.arange(height, device=row_offset.device)  # (B, height)
     selected = table.index_select(0, rows.flatten().clamp(max=len(table) - 1))
     return selected.unflatten(0, rows.shape).permute(0, 3, 1, 2)

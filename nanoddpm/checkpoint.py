@@ -1,47 +1,41 @@
-"""A model, which is all that sampling needs, and how to build one from its settings or its file."""
+"""A model, which is all that sampling needs: how it is built from settings, stored and read."""
 
 import inspect
+import io
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from nanoddpm import data, ddpm, unet
-from nanoddpm.algorithms import clusters, ideal, variance, windows
-from nanoddpm.utils import devices, storage
-from nanoddpm.utils.errors import InputError
+from nanoddpm import data, ddpm, migrations, unet
+from nanoddpm.algorithms import clusters, constraints, solvers, variance, windows
+from nanoddpm.system import devices
+from nanoddpm.system.cli import InputError
 
+SHIFT_PER_PIXEL = 3 / 64  # of the side; with this much noise, x_T hides an image's broad colors
+MIN_SHIFT = 2  # for the same reason, in small images
 LABEL_EMBEDDING = "embedding.labels"  # the U-Net's parameter with one row for each label
-MIN_IDEAL_WINDOW = 2  # rows; adjacent windows must overlap
 
-read = storage.read_checkpoint
+Settings = dict[str, Any]  # plain values and tensors, listed in docs/python.md
 
 
 @dataclass(frozen=True)
 class Model:
     network: nn.Module
     diffusion: ddpm.Diffusion
-    settings: dict[str, Any]  # plain values and tensors, listed in docs/python.md
+    settings: Settings
 
     @property
     def shape(self) -> tuple[int, int, int]:
         return self.settings["shape"]  # (C, H, W)
 
     @property
-    def size(self) -> int:
-        return self.shape[-1]
-
-    @property
-    def window(self) -> int:
-        return self.settings["window"]
-
-    @property
-    def full_image_network(self) -> ddpm.Network:
-        return windows.apply_windows(
-            self.network, self.window, self.settings["inner_window_weight"]
-        )
+    def size(self) -> int | tuple[int, int]:
+        return get_size(self.shape)
 
     @property
     def vocabulary(self) -> list[str]:
@@ -49,100 +43,121 @@ class Model:
 
     @property
     def centroids(self) -> Tensor:
-        return self.settings["centroids"]  # a label vector is the tokens, then these clusters
+        return self.settings["centroids"]
+
+    @property
+    def constraints(self) -> constraints.Constraints:
+        return constraints.Constraints(*map(self.settings.get, constraints.Constraints._fields))
 
     @property
     def device(self) -> torch.device:
         return self.diffusion.alpha_bar.device
 
+    @property
+    def full_image_network(self) -> ddpm.Network:
+        window, inner_weight = self.settings["window"], self.settings["inner_window_weight"]
+        return windows.apply_windows(self.network, window, inner_weight)
+
+    @property
+    def student_sampler(self) -> Callable[..., Iterator[Tensor]] | None:
+        """Return the sampler that a model from distill.py needs, or None for any other model."""
+        if not self.settings["student"]:
+            return None
+        return partial(solvers.sample_student, renoise_fraction=self.settings["renoise_fraction"])
+
+    def encode_labels(self, tokens: Sequence[int], cluster: Tensor) -> Tensor:
+        """Return (B, labels): the same multi-hot tokens for all, then each one's cluster."""
+        multi_hot = torch.zeros(len(cluster), len(self.vocabulary))
+        multi_hot[:, list(tokens)] = 1
+        return torch.cat([multi_hot, cluster], dim=1).to(self.device)
+
+    def get_diffusion(self, cluster: Tensor, noiseless_sigma: float = 0) -> ddpm.Diffusion:
+        """Return the diffusion for sampling, with the network that any learned variance needs."""
+        diffusion = replace(self.diffusion, noiseless_sigma=noiseless_sigma)
+        if isinstance(diffusion, variance.LearnedVariance):
+            network = partial(self.full_image_network, labels=self.encode_labels((), cluster))
+            return replace(diffusion, variance_network=network)
+        return diffusion
+
+
+def get_size(shape: Sequence[int]) -> int | tuple[int, int]:
+    """Return the side of a square image, or else its height and width."""
+    *_, height, width = shape
+    return height if height == width else (height, width)
+
+
+def get_default_shift(height: int, width: int) -> float:
+    return max(MIN_SHIFT, SHIFT_PER_PIXEL * (height * width) ** 0.5)
+
+
+def add_clusters(
+    dataset: data.Dataset, cluster_count: int, device: torch.device, saved_settings: Settings
+) -> tuple[data.Dataset, Tensor]:
+    """Return the dataset on `device`, with each image's cluster as a label, and the centroids."""
+    centroids = saved_settings.get("centroids")
+    if centroids is None:
+        centroids = clusters.find_centroids(dataset.images, cluster_count)
+    labels = torch.cat([dataset.labels, clusters.assign_clusters(dataset.images, centroids)], dim=1)
+    return replace(dataset, images=dataset.images.to(device), labels=labels.to(device)), centroids
+
 
 def build_settings(
-    diffusion: ddpm.Diffusion, dataset: data.Dataset, centroids: Tensor, window: int
-) -> dict[str, Any]:
-    """Return what any model needs, besides its network, to sample without its dataset."""
+    config: dict[str, Any], diffusion: ddpm.Diffusion, dataset: data.Dataset, centroids: Tensor
+) -> Settings:
+    """Return what a model needs, besides its weights, to sample without its dataset."""
     labels = dataset.labels.cpu().float()
     return {
+        "config": config,
         "alpha_bar": diffusion.alpha_bar.tolist(),
         "predict": diffusion.predict,
-        "window": window,
-        "inner_window_weight": 1,
-        "steps": None,  # the model's own default for sample.py's --steps
+        "variance": config.get("variance"),
+        "network": config.get("network"),
+        "window": config["window"],
+        "inner_window_weight": config.get("inner_window_weight", 1),
+        "steps": diffusion.T if config.get("sample_all_timesteps") else None,
         "student": False,
         "shape": tuple(dataset.images.shape[1:]),
         "words": dataset.vocabulary,
         "centroids": centroids,
         "cooccurrence": (labels.T @ labels).int(),  # the images that have each pair of labels
         "image_count": len(labels),
-        "palette": data.find_palette(dataset.images),
-        "binary_alpha": data.has_binary_alpha(dataset.images),
+        **constraints.find_constraints(dataset.images)._asdict(),
+    } | get_network_settings(config, diffusion, dataset)
+
+
+def get_network_settings(
+    config: dict[str, Any], diffusion: ddpm.Diffusion, dataset: data.Dataset
+) -> Settings:
+    """Return the arguments that the constructor names. A U-Net may also name fields of `config`."""
+    if "network" not in config:  # the ideal denoiser
+        return {}
+    network_class = unet.NETWORKS[config["network"]]
+    available = (config if issubclass(network_class, unet.UNet) else {}) | {
+        "channels": dataset.images.shape[1],
+        "size": get_size(dataset.images.shape),
+        "label_count": dataset.labels.shape[1],
+        "output_count": 2 if config["variance"] == "learned" else 1,
+        "gate_alpha_bar": diffusion.alpha_bar.tolist() if config["gate"] else None,
     }
+    names = set(inspect.signature(network_class).parameters)
+    if issubclass(network_class, unet.UNet):  # a subclass may pass them on as **kwargs
+        names |= set(inspect.signature(unet.UNet).parameters)
+    return {"network_arguments": {name: available[name] for name in available if name in names}}
 
 
-def describe_training(config: dict[str, Any], network_arguments: dict[str, Any]) -> dict[str, Any]:
-    """Return the settings from which `load` constructs a trained network and its diffusion."""
-    return {
-        "config": config,
-        "network": config["network"],
-        "network_arguments": network_arguments,
-        "variance": config["variance"],
-        "inner_window_weight": config["inner_window_weight"],
-        "steps": config["T"] if config["sample_all_timesteps"] else None,
-    }
+def build_network(
+    settings: Settings, device: torch.device | str, parent: Model | None = None
+) -> nn.Module:
+    """Construct the network, with random weights or with those of `parent`."""
+    if settings["network"] not in unet.NETWORKS:
+        raise InputError(f"the model needs the network '{settings['network']}' in unet.NETWORKS")
+    network = unet.NETWORKS[settings["network"]](**settings["network_arguments"])
+    if parent:
+        copy_parent_weights(network, settings["words"], parent)
+    return devices.move_network(network, device)
 
 
-def build_ideal_model(
-    directory: Path | str,
-    window: int | None = None,
-    cluster_count: int | None = None,
-    device: torch.device | str = "cpu",
-) -> Model:
-    """Return a model whose network is the dataset's ideal denoiser, which needs no training."""
-    if cluster_count is not None and not 1 <= cluster_count <= clusters.CLUSTER_COUNT_LIMIT:
-        raise InputError(
-            f"--clusters {cluster_count} is not from 1 to {clusters.CLUSTER_COUNT_LIMIT}"
-        )
-    dataset = data.load_dataset(directory, vocabulary=[])
-    for line in dataset.report:
-        print(line)
-    image_count, _, size, _ = dataset.images.shape
-    if window and not MIN_IDEAL_WINDOW <= window <= size:
-        raise InputError(f"--window {window} is not from {MIN_IDEAL_WINDOW} to the size of {size}")
-    centroids = clusters.find_centroids(
-        dataset.images, cluster_count or clusters.get_default_count(image_count)
-    )
-    dataset = replace(dataset, labels=clusters.assign_clusters(dataset.images, centroids))
-    alpha_bar = ddpm.shift_schedule(ddpm.cosine_schedule(), ddpm.get_default_shift(size))
-    diffusion = ddpm.Diffusion(alpha_bar.to(device), "x0")
-    network = ideal.IdealNetwork(
-        diffusion, dataset.images.to(device), dataset.labels.to(device), data.normalize
-    )
-    return Model(network, diffusion, build_settings(diffusion, dataset, centroids, window or size))
-
-
-def select_arguments(network_class: type[nn.Module], available: dict[str, Any]) -> dict[str, Any]:
-    """Return those of the available arguments that the constructor names."""
-    parameters = inspect.signature(network_class).parameters
-    return {name: value for name, value in available.items() if name in parameters}
-
-
-def get_network_class(name: str, source: Path | str) -> type[nn.Module]:
-    if name not in unet.NETWORKS:
-        raise InputError(f"{source} needs the network '{name}'; add it to NETWORKS in unet.py")
-    return unet.NETWORKS[name]
-
-
-def load(path: Path | str, device: torch.device | str = "cpu") -> Model:
-    saved = read(path)
-    settings = saved["settings"]
-    network = get_network_class(settings["network"], path)(**settings["network_arguments"])
-    storage.load_weights(network, saved["weights"], path)
-    alpha_bar = torch.tensor(settings["alpha_bar"], device=device)
-    diffusion = variance.VARIANCES[settings["variance"]](alpha_bar, settings["predict"])
-    return Model(devices.move_network(network, device).eval(), diffusion, settings)
-
-
-@torch.no_grad()
-def load_pretrained_weights(network: nn.Module, vocabulary: list[str], parent: Model) -> None:
+def copy_parent_weights(network: nn.Module, vocabulary: list[str], parent: Model) -> None:
     """Copy the parent's weights. Alpha's come last, so that they can be added or left out."""
     parent_weights = parent.network.state_dict()
     for name, weight in network.state_dict().items():
@@ -153,3 +168,40 @@ def load_pretrained_weights(network: nn.Module, vocabulary: list[str], parent: M
         else:
             shared = tuple(map(slice, map(min, weight.shape, parent_weight.shape)))
             weight.zero_()[shared] = parent_weight[shared]
+
+
+def serialize(contents: dict[str, Any]) -> bytes:
+    buffer = io.BytesIO()
+    torch.save(contents | {"format": migrations.FORMAT}, buffer)
+    return buffer.getvalue()
+
+
+def read(path: Path | str) -> dict[str, Any]:
+    """Return a file's contents in the current format, without running any code that it holds."""
+    with open(path, "rb") as file:
+        try:
+            saved = torch.load(file, map_location="cpu", weights_only=True)
+        except Exception:  # a bad file fails in many ways, and torch's advice is to run its code
+            raise InputError(f"{path} is truncated, damaged or more than plain weights") from None
+    if not isinstance(saved, dict) or not {"format", "settings", "weights"} <= saved.keys():
+        raise InputError(f"{path} is not a nanoddpm checkpoint")
+    if saved["format"] not in range(1, migrations.FORMAT + 1):
+        raise InputError(f"{path} has format {saved['format']}, from a newer nanoddpm; upgrade")
+    return migrations.migrate(saved)
+
+
+def load_weights(network: nn.Module, weights: dict[str, Tensor], source: Path | str) -> None:
+    try:
+        network.load_state_dict(weights)
+    except RuntimeError as error:
+        raise InputError(f"the weights in {source} do not fit the network: {error}") from None
+
+
+def load(path: Path | str, device: torch.device | str = "cpu") -> Model:
+    saved = read(path)
+    settings = saved["settings"]
+    network = build_network(settings, device).eval()
+    load_weights(network, saved["weights"], path)
+    alpha_bar = torch.tensor(settings["alpha_bar"], device=device)
+    diffusion = variance.VARIANCES[settings["variance"]](alpha_bar, settings["predict"])
+    return Model(network, diffusion, settings)

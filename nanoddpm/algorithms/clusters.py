@@ -1,9 +1,11 @@
 """Cluster conditioning: k-means on thumbnails gives every image a label, with no annotation.
 
 Windows cannot see each other, so one may generate a day sky while another generates a night field.
-A sample therefore first draws a cluster, and all of its windows are conditioned on that. Bao et al.
+A sample therefore first gets a cluster, and all of its windows are conditioned on that. Bao et al.
 (arXiv 2212.00362) show why a conditional model is also easier to train.
 """
+
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
@@ -12,7 +14,6 @@ from torch import Tensor
 THUMBNAIL_SIZE = 4  # coarse enough that a cluster fixes only broad color and layout
 MIN_CLUSTER_COUNT = 4  # fewer leave unlike images in one cluster
 MAX_CLUSTER_COUNT = 48  # of the default, which bounds the time of k-means
-CLUSTER_COUNT_LIMIT = 256  # of --clusters
 IMAGES_PER_CLUSTER = 25  # a cluster of under about 15 images is mostly copied
 RESTART_COUNT = 10  # k-means finds a local optimum, so the best of several is kept
 ITERATION_COUNT = 30  # Lloyd's iteration has nearly converged by then
@@ -23,11 +24,20 @@ def get_default_count(image_count: int) -> int:
     return min(max(MIN_CLUSTER_COUNT, image_count // IMAGES_PER_CLUSTER), MAX_CLUSTER_COUNT)
 
 
+def map_blocks(function: Callable[[Tensor], Tensor], items: Tensor) -> Tensor:
+    """Return `function(items)`, one row for each item, but compute it in blocks."""
+    first, *others = items.split(BLOCK_SIZE)
+    result = function(first)
+    # One allocation, since small results between the large blocks would fragment the heap.
+    result = torch.cat([result, result.new_empty(len(items) - len(first), *result.shape[1:])])
+    for block, rows in zip(others, result.split(BLOCK_SIZE)[1:], strict=True):
+        rows.copy_(function(block))
+    return result
+
+
 def get_thumbnails(pixels: Tensor) -> Tensor:
     """Reduce uint8 images (N, C, H, W) to vectors (N, C * THUMBNAIL_SIZE^2) in [0, 1]."""
-    thumbnails = torch.empty(len(pixels), pixels.shape[1], THUMBNAIL_SIZE, THUMBNAIL_SIZE)
-    for block, result in zip(pixels.split(BLOCK_SIZE), thumbnails.split(BLOCK_SIZE), strict=True):
-        result.copy_(F.adaptive_avg_pool2d(block.cpu().float(), THUMBNAIL_SIZE))
+    thumbnails = map_blocks(lambda x: F.adaptive_avg_pool2d(x.float(), THUMBNAIL_SIZE), pixels)
     return thumbnails.flatten(1) / 255
 
 
@@ -62,7 +72,7 @@ def assign_clusters(pixels: Tensor, centroids: Tensor) -> Tensor:
 
 
 def sample_clusters(weights: Tensor, uniform: Tensor) -> Tensor:
-    """Draw a cluster for each number in `uniform`, in proportion to `weights`: one-hot (B, K)."""
+    """Sample a cluster for each number in `uniform`, in proportion to `weights`: one-hot (B, K)."""
     upper = weights.cumsum(0) / weights.sum()
     lower = F.pad(upper, (1, 0))[:-1]
     return ((lower <= uniform[:, None]) & (uniform[:, None] < upper)).float()

@@ -98,7 +98,7 @@ def merge_regions(regions: dict[Tokens, Tensor]) -> dict[Tokens, Tensor]:
 def compose_denoiser(
     diffusion: ddpm.Diffusion,
     prompt: Prompt,
-    build_denoiser: Callable[[Tokens], ddpm.Denoiser],
+    build_denoiser: Callable[..., ddpm.Denoiser],  # (tokens, has_cluster=True)
     w: float,
 ) -> ddpm.Denoiser:
     """Blend the features' estimates by their masks, and guide away from the negative tokens.

@@ -1,11 +1,12 @@
 """Editing: start the reverse process from a noised image (SDEdit, arXiv 2108.01073).
 
-Each pixel has a strength of its own (Levin & Fried, arXiv 2306.00950), and is held to the original
+Each pixel has a strength of its own (Levin & Fried, arXiv 2306.00950), and is fixed to the original
 until t falls to the noise level of that strength. A variation gives all pixels one strength,
 inpainting gives the kept ones 0, and a prompt raises it where the prompt's features lie.
 """
 
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -19,10 +20,12 @@ from nanoddpm.algorithms.clusters import THUMBNAIL_SIZE
 FEATURE_STRENGTH_FACTOR = 3.0  # a new feature needs noise that hides what it replaces
 CLUSTER_SPREAD = 0.1  # about the deviation of a thumbnail's pixel from its centroid's
 FEATURE_CORE_POWER = 2  # narrows a feature's mask, whose faint parts are not the feature
-CHANGE_PER_SIGMA = 1 / 4  # keeps an unseen image recognizable at a sigma of 1; no limit from 1.8
+CHANGE_PER_SIGMA = 1 / 4  # of a pixel in a weak edit; this keeps an unseen image recognizable
 MAX_SHADE_ERROR = 0.15  # a larger error is a different object, which must not cross the edge
-SEAM_BLUR_FRACTION = 1 / 12  # of the side: how far the held pixels' error is carried
-MIN_HELD_FRACTION = 0.05  # of a pixel's surroundings; with less, the correction fades out
+SEAM_BLUR_FRACTION = 1 / 12  # of the side: how far the fixed pixels' error is carried
+MIN_FIXED_FRACTION = 0.05  # of a pixel's surroundings; with less, the correction fades out
+
+Batch = tuple[Tensor, ddpm.Denoiser, ddpm.NoiseSource]  # its clusters, its denoiser and its noise
 
 
 @dataclass(frozen=True)
@@ -43,7 +46,7 @@ class Edit:
         return torch.searchsorted(self.diffusion.sigma[:-1], self.sigma)  # (H, W)
 
     @property
-    def start(self) -> int:
+    def start_timestep(self) -> int:
         return max(1, int(self.start_timesteps.max()))
 
     def constrain_denoiser(self, denoise: ddpm.Denoiser) -> ddpm.Denoiser:
@@ -53,9 +56,9 @@ class Edit:
         max_change = CHANGE_PER_SIGMA * self.sigma * (1 + self.sigma**2)
 
         def constrained_denoise(x: Tensor, t: ddpm.Timestep) -> Tensor:
-            is_held = self.start_timesteps < t
-            x0 = match_surroundings(denoise(x, t), self.x0, is_held)
-            limit = max_change * ~is_held
+            is_fixed = self.start_timesteps < t
+            x0 = correct_boundary_error(denoise(x, t), self.x0, is_fixed)
+            limit = max_change * ~is_fixed
             return x0.clamp(self.x0 - limit, self.x0 + limit)
 
         return constrained_denoise
@@ -79,35 +82,45 @@ def raise_strength(strength: Tensor, feature_masks: Tensor) -> Tensor:
     return strength.lerp(FEATURE_STRENGTH_FACTOR * strength, core).clamp(max=1)
 
 
-def match_surroundings(estimate: Tensor, original: Tensor, is_held: Tensor) -> Tensor:
-    """Correct each pixel by the estimate's mean error at the held pixels near it.
+def correct_boundary_error(estimate: Tensor, original: Tensor, is_fixed: Tensor) -> Tensor:
+    """Correct each pixel by the estimate's mean error at the fixed pixels near it.
 
-    The network sees the held pixels only through noise, so it misses their exact shade. The error
+    The network sees the fixed pixels only through noise, so it misses their exact shade. The error
     is known there, and varies slowly, so it carries over the edge of the mask.
     """
-    weight = is_held.float()[None, None]
+    weight = is_fixed.float()[None, None]
     error = (original - estimate).clamp(-MAX_SHADE_ERROR, MAX_SHADE_ERROR)
     error = blur_image(weight * error, SEAM_BLUR_FRACTION)
-    held_fraction = blur_image(weight, SEAM_BLUR_FRACTION)
-    return (estimate + error / held_fraction.clamp(min=MIN_HELD_FRACTION)).clamp(-1, 1)
+    fixed_fraction = blur_image(weight, SEAM_BLUR_FRACTION)
+    return (estimate + error / fixed_fraction.clamp(min=MIN_FIXED_FRACTION)).clamp(-1, 1)
 
 
 def blur_image(x: Tensor, side_fraction: float) -> Tensor:
-    """Apply a Gaussian blur to square images. Its deviation is `side_fraction` of the side."""
-    position = torch.arange(x.shape[-1], device=x.device) / x.shape[-1]
-    kernel = (-(((position[:, None] - position) / side_fraction) ** 2) / 2).softmax(dim=1)
-    return (kernel @ x @ kernel.T).float()
+    """Apply a Gaussian blur. Its deviation is `side_fraction` of a square's side of equal area."""
+    deviation = side_fraction * math.sqrt(x.shape[-2] * x.shape[-1])
+
+    def get_kernel(length: int) -> Tensor:
+        position = torch.arange(length, device=x.device) / deviation
+        return (-((position[:, None] - position) ** 2) / 2).softmax(dim=1)
+
+    return (get_kernel(x.shape[-2]) @ x @ get_kernel(x.shape[-1]).T).float()
 
 
-def interpolate_noise(noise_pair: ddpm.NoiseSource, fractions: Tensor) -> Tensor:
-    """Blend two noises. cos^2 + sin^2 = 1 keeps each blend a unit Gaussian."""
-    first, last = noise_pair()
-    angle = fractions.to(first).view(-1, *[1] * first.ndim) * math.pi / 2
-    return angle.cos() * first + angle.sin() * last
+def interpolate(
+    prepare_batch: Callable[[Sequence[int]], Batch], indices: Sequence[int], count: int
+) -> Batch:
+    """Return a batch on a path of `count` images from sample 0 to sample 1."""
+    fractions = (torch.tensor(indices) / (count - 1)).view(-1, 1, 1, 1)
+    _, denoise_first, _ = prepare_batch([0] * len(indices))
+    _, denoise_last, _ = prepare_batch([1] * len(indices))
+    end_clusters, _, sample_end_noises = prepare_batch([0, 1])
 
+    def denoise(x: Tensor, t: ddpm.Timestep) -> Tensor:  # no network knows a blend of two clusters
+        return denoise_first(x, t).lerp(denoise_last(x, t), fractions.to(x))
 
-def interpolate_denoisers(
-    first: ddpm.Denoiser, last: ddpm.Denoiser, fractions: Tensor
-) -> ddpm.Denoiser:
-    """Blend two denoisers, such as those of two clusters. No network was trained on a blend."""
-    return lambda x, t: first(x, t).lerp(last(x, t), fractions.to(x).view(-1, 1, 1, 1))
+    def sample_noise() -> Tensor:  # cos^2 + sin^2 = 1 keeps each blend a unit Gaussian
+        first, last = sample_end_noises()
+        angle = fractions.to(first) * math.pi / 2
+        return angle.cos() * first + angle.sin() * last
+
+    return end_clusters[fractions.flatten().round().long()], denoise, sample_noise

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from nanoddpm import ddpm
+from nanoddpm.algorithms import clusters
 
-BLOCK_SIZE = 256  # examples decoded to floats at once, which bounds the memory
 MIN_WEIGHT = 1e-12  # smaller weights are dropped, because subnormal floats are slow
 
 
@@ -24,21 +24,19 @@ def estimate_x0(
 ) -> Tensor:
     """Return E[x0 | x] by Bayes' rule, where x0 is one of `decode(examples)`."""
     alpha_bar = diffusion.alpha_bar[t, None]
-    # One preallocated matrix, since small tensors between the blocks would fragment the heap.
-    log_likelihood = x.new_empty(len(x), len(examples))
-    blocks = examples.split(BLOCK_SIZE)
-    for block, columns in zip(blocks, log_likelihood.split(BLOCK_SIZE, dim=1), strict=True):
+
+    def get_log_likelihood(block: Tensor) -> Tensor:
+        """Return log q(x | x0), less the terms that are the same for every x0."""
         x0 = decode(block).flatten(1)
-        # log q(x | x0), less the terms that are the same for every x0
         correlation = alpha_bar.sqrt() * (x.flatten(1) @ x0.T)
         energy = alpha_bar * torch.linalg.vector_norm(x0, dim=1) ** 2 / 2
-        columns.copy_((correlation - energy) / (1 - alpha_bar))
-    weights = log_likelihood.softmax(dim=1)  # (B, N)
+        return ((correlation - energy) / (1 - alpha_bar)).T
+
+    weights = clusters.map_blocks(get_log_likelihood, examples).T.softmax(dim=1)  # (B, N)
     weights *= weights > MIN_WEIGHT
     mean = torch.zeros_like(x)
-    for block, columns in zip(blocks, weights.split(BLOCK_SIZE, dim=1), strict=True):
-        if columns.any():
-            mean += torch.tensordot(columns, decode(block), dims=1)
+    for indices in weights.any(dim=0).nonzero().flatten().split(clusters.BLOCK_SIZE):
+        mean += torch.tensordot(weights[:, indices], decode(examples[indices]), dims=1)
     return mean
 
 

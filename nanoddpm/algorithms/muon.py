@@ -37,9 +37,9 @@ def group_parameters(
 class Muon(torch.optim.Optimizer):
     """Update the first parameter group with Muon, and the other groups with Adam."""
 
-    def __init__(self, groups: list[dict[str, Any]], dtype: torch.dtype = torch.float32) -> None:
+    def __init__(self, groups: list[dict[str, Any]], use_bf16: bool = False) -> None:
         super().__init__(groups, {"lr": 0.0, "weight_decay": 0.0})
-        self.dtype = dtype  # of the Newton-Schulz iteration
+        self.dtype = torch.bfloat16 if use_bf16 else torch.float32  # of the Newton-Schulz iteration
         self.adam = torch.optim.Adam(self.param_groups[1:], betas=ADAM_BETAS, fused=True)
         self.adam.state = self.state
 
@@ -47,8 +47,7 @@ class Muon(torch.optim.Optimizer):
     def step(self) -> None:  # type: ignore[override]
         self.adam.step()
         group = self.param_groups[0]
-        learning_rate = torch.as_tensor(group["lr"])
-        decay = 1 - learning_rate * group["weight_decay"]
+        decay = 1 - group["lr"] * group["weight_decay"]
         weights_by_shape = defaultdict(list)  # equal shapes are orthogonalized as one batch
         for weight in group["params"]:
             if weight.grad is not None:
@@ -56,9 +55,9 @@ class Muon(torch.optim.Optimizer):
         for weights in weights_by_shape.values():
             directions = torch.stack([self.update_momentum(weight) for weight in weights])
             updates = orthogonalize(directions.flatten(2))  # (weights, outputs, inputs)
-            updates *= UPDATE_RMS * max(updates.shape[1:]) ** 0.5
+            step_size = group["lr"] * UPDATE_RMS * max(updates.shape[1:]) ** 0.5
             for weight, update in zip(weights, updates.reshape(directions.shape), strict=True):
-                weight.mul_(decay).addcmul_(update.movedim(-1, 1), learning_rate, value=-1)
+                weight.mul_(decay).sub_(update.movedim(-1, 1), alpha=step_size)
 
     def update_momentum(self, weight: Tensor) -> Tensor:
         """Return Nesterov's direction, with input channels last, as they lie in memory."""

@@ -1,28 +1,27 @@
 """Samplers that need few steps. Each has the signature of `ddpm.ancestral`.
 
 Papers, by arXiv number: Song 2010.02502 (DDIM), Lu 2211.01095 (DPM-Solver++),
-Zhao 2302.04867 (UniPC).
+Zhao 2302.04867 (UniPC), Song 2303.01469 (consistency models).
 """
 
 import math
-from collections import ChainMap
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
 from torch import Tensor
 
 from nanoddpm import ddpm
-from nanoddpm.ddpm import Denoiser, Diffusion, NoiseSource, Timestep
+
+STUDENT_TIMESTEP_POWER = 1.5  # spaces the timesteps at which a student is trained and called
 
 
 def sample_ddim(
-    diffusion: Diffusion,
-    denoise: Denoiser,
+    diffusion: ddpm.Diffusion,
+    denoise: ddpm.Denoiser,
     x: Tensor,
     times: list[int],
-    noise: NoiseSource,
+    noise: ddpm.NoiseSource,
     eta: float = 0,
 ) -> Iterator[Tensor]:
     """Run DDIM. eta scales the noise: 0 is deterministic, and 1 is the DDPM posterior variance."""
@@ -33,10 +32,10 @@ def sample_ddim(
 
 
 def take_ddim_step(
-    diffusion: Diffusion,
+    diffusion: ddpm.Diffusion,
     x: Tensor,
-    t: Timestep,
-    s: Timestep,
+    t: ddpm.Timestep,
+    s: ddpm.Timestep,
     x0: Tensor,
     variance: Tensor | float = 0.0,
 ) -> Tensor:
@@ -50,24 +49,24 @@ class Evaluation(NamedTuple):
     """One call of the denoiser."""
 
     t: int
-    level: float  # log(signal / noise) at t, which is lambda in the papers
+    log_snr: float  # log(signal / noise) at t, in amplitudes: lambda in the papers
     x: Tensor
     x0: Tensor
 
 
 def sample_dpm_solver(
-    diffusion: Diffusion,
-    denoise: Denoiser,
+    diffusion: ddpm.Diffusion,
+    denoise: ddpm.Denoiser,
     x: Tensor,
     times: list[int],
-    noise: NoiseSource,
+    noise: ddpm.NoiseSource,
     use_corrector: bool = False,
 ) -> Iterator[Tensor]:
     """Run DPM-Solver++, which extrapolates the x0 that DDIM holds constant (Lu, Algorithm 2).
 
     With the corrector it is UniPC: third order, for no extra call (Zhao, section 3.1).
     """
-    levels = (diffusion.alpha_bar.logit() / 2).tolist()
+    log_snrs = (diffusion.alpha_bar.logit() / 2).tolist()
     history: list[Evaluation] = []  # the last two calls, newest first
     for t, s in pairwise(times):
         x0 = denoise(x, t)
@@ -75,37 +74,48 @@ def sample_dpm_solver(
         if history:
             previous = history[0]
             if use_corrector:  # repeat the previous step, now that x0 is known at its end
-                mean_x0 = integrate_x0(levels[t], x0, history)
+                mean_x0 = integrate_x0(log_snrs[t], x0, history)
                 x = take_ddim_step(diffusion, previous.x, previous.t, t, mean_x0)
-            if s > 0:  # the level of t = 0 is infinite, so the last step has no midpoint
-                slope = (x0 - previous.x0) / (levels[t] - previous.level)
-                midpoint_x0 = x0 + slope * (levels[s] - levels[t]) / 2
-        history = [Evaluation(t, levels[t], x, x0), *history[:1]]
+            if s > 0:  # lambda at t = 0 is infinite, so the last step has no midpoint
+                slope = (x0 - previous.x0) / (log_snrs[t] - previous.log_snr)
+                midpoint_x0 = x0 + slope * (log_snrs[s] - log_snrs[t]) / 2
+        history = [Evaluation(t, log_snrs[t], x, x0), *history[:1]]
         x = take_ddim_step(diffusion, x, t, s, midpoint_x0)
         yield x
 
 
-def integrate_x0(level: float, x0: Tensor, history: list[Evaluation]) -> Tensor:
+def integrate_x0(log_snr: float, x0: Tensor, history: list[Evaluation]) -> Tensor:
     """Average x0 over the previous step, along a parabola through the last three estimates."""
     if len(history) == 1:
         return (history[0].x0 + x0) / 2
     start, earlier = history
-    h = level - start.level
+    h = log_snr - start.log_snr
     slope = (x0 - start.x0) / h
-    earlier_slope = (start.x0 - earlier.x0) / (start.level - earlier.level)
-    curvature = (slope - earlier_slope) / (level - earlier.level)
+    earlier_slope = (start.x0 - earlier.x0) / (start.log_snr - earlier.log_snr)
+    curvature = (slope - earlier_slope) / (log_snr - earlier.log_snr)
     # At u into the step, x0 is start.x0 + slope u + curvature u (u - h). The exact step weights it
     # by exp(u) (Lu, eq. 8). So weighted, u averages mean_u, and u (u - h) averages h - 2 mean_u.
     mean_u = h / -math.expm1(-h) - 1
     return start.x0 + slope * mean_u + curvature * (h - 2 * mean_u)
 
 
-# The choices of --sampler: a live view of ddpm.SAMPLERS, extended by this file's samplers.
-SAMPLERS: ChainMap[str, Callable[..., Iterator[Tensor]]] = ChainMap(
-    {
-        "ddim": sample_ddim,
-        "dpm++": sample_dpm_solver,
-        "unipc": partial(sample_dpm_solver, use_corrector=True),
-    },
-    ddpm.SAMPLERS,
-)
+def sample_student(
+    diffusion: ddpm.Diffusion,
+    denoise: ddpm.Denoiser,
+    x: Tensor,
+    times: list[int],
+    noise: ddpm.NoiseSource,
+    renoise_fraction: float = 1,
+) -> Iterator[Tensor]:
+    """Predict x0, add new noise, and predict again (consistency models, Algorithm 1).
+
+    Only the start and the number of `times` are used. The later calls are at no more than
+    `renoise_fraction` of the start, so that they repair the first image and do not replace it.
+    """
+    t, *later_times = ddpm.timesteps(times[0], len(times) - 1, STUDENT_TIMESTEP_POWER)
+    scale = min(1, renoise_fraction * t / max(1, later_times[0]))
+    for later_time in later_times:
+        s = math.ceil(scale * later_time)
+        x = diffusion.q_sample(denoise(x, t), s, noise())
+        t = s
+        yield x

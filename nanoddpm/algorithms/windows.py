@@ -4,21 +4,24 @@ A network that sees all of a small dataset's images memorizes them. One that see
 tell which image the rest is from, so it recombines the parts (Kamb & Ganguli, arXiv 2412.20292).
 """
 
+import inspect
 import math
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from nanoddpm import ddpm
 
-MIN_WINDOW_HEIGHT = 4  # the U-Net halves a window twice
+MIN_HEIGHT = 4  # the U-Net halves a window twice
 MIN_WINDOW_FRACTION = 3 / 8  # of the rows; taller windows copy more, and shorter ones agree less
 FULL_WINDOW_IMAGE_COUNT = 640  # a default run sees each of these 100 times, too few to memorize
 BLEND_POWER = 4  # of the Hann window; the higher, the more a row relies on one window alone
 
 
-def get_default_height(size: int, image_count: int) -> int:
-    """Return an even number of rows, or all of them. The more images, the taller the window."""
+def get_default_height(size: int, image_count: int, network_class: type[nn.Module]) -> int:
+    """Return an even number of rows, or all `size`. The more images, the taller the window."""
+    if "row_offset" not in inspect.signature(network_class.forward).parameters:
+        return size  # this network cannot tell where a window lies
     fraction = max(MIN_WINDOW_FRACTION, image_count / FULL_WINDOW_IMAGE_COUNT)
     return size if fraction >= 1 else min(size, 2 * round(fraction * size / 2))
 

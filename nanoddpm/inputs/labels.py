@@ -5,6 +5,7 @@ import json
 import re
 import unicodedata
 from collections import Counter, defaultdict
+from collections.abc import Container
 from dataclasses import dataclass
 from difflib import get_close_matches
 from pathlib import Path
@@ -16,14 +17,16 @@ from nanoddpm.system.cli import InputError, format_items
 MAX_VOCABULARY_SIZE = 512  # each token costs an embedding, and a byte for each image
 MAX_LISTED = 12  # shows all the classes of a typical dataset
 MIN_IMPLIED_FRACTION = 0.95  # "halo" implies "face" if this many of its images have "face"
-MIN_SIMILARITY = 0.75  # of a suggested token: difflib's ratio for one wrong letter in four
 NEGATION = "no|not|non|without"  # "no hat" must not be labeled "hat"
 STOP_WORD = (  # describes nothing, but a model would learn the few images that have it
     "a|an|the|and|or|but|of|with|in|on|at|to|for|from|by|as|into|onto|is|are|was|were|be|has|have"
     "|it|its|this|that|these|those|there|which|who|while|his|her|their"
 )
-# The suffixes of stems like hat, smil- and cr-. \2 is a doubled last letter, as in "grinning".
-INFLECTIONS = (r"|s|(?<=[sxzho])es|\2?ed|\2?ing", "e|es|ed|ing", "y|ies|ied|ying")
+SHARED_STEMS = [  # each matches two forms of a word: "hat hats", "smile smiling", "cry cried"
+    rf"(\S+(\S))(?:{suffix}) \1(?:{suffix})"  # \2 is a doubled letter, as in "grinning"
+    for suffix in (r"|(?<!s)s|(?<=[sxzho])es|\2?ed|\2?ing", "e|es|ed|ing", "y|ies|ied|ying")
+]
+SHARED_ENDING = r"(\S{5,}) (?!no_)\S{3,}\1"  # "glasses sunglasses", but not "happy unhappy"
 REPEAT_COUNT = re.compile(r"^[1-9]\d{0,2}_(?=.*[^\W\d_])")  # as in kohya's 10_dog/, but not 1_5/
 EMOJI = "[©®°\u2300-\u2bff\U0001f000-\U0001f3fa\U0001f400-\U0001faff]"  # all but the skin tones
 # \w lacks the combining marks, which many scripts use as vowels.
@@ -46,8 +49,10 @@ def fold_text(text: str) -> str:
     return re.sub(r"[,;]|[.!?]\s", "\n", unicodedata.normalize("NFKC", text).casefold())
 
 
-def separate_words(text: str) -> str:
-    return " ".join(WORD.findall(IGNORED_TEXT.sub(" ", fold_text(text))))
+def separate_words(text: str, known_tokens: Container[str] = ()) -> str:
+    """Put one space between words, and drop punctuation. A known token, like c++, stays whole."""
+    words = WORD.findall(IGNORED_TEXT.sub(" ", fold_text(text))) if text else []
+    return text if text in known_tokens else " ".join(words)
 
 
 def join_phrases(texts: list[str], known_tokens: set[str]) -> list[str]:
@@ -56,9 +61,9 @@ def join_phrases(texts: list[str], known_tokens: set[str]) -> list[str]:
     if phrases := sorted((words for words in tokens if " " in words), key=len, reverse=True):
         pattern = re.compile(rf"(?<!\S)(?:{'|'.join(phrases)})(?!\S)")
         texts = [pattern.sub(lambda match: tokens[match[0]], text) for text in texts]
-    negations = set(NEGATION.split("|")) - known_tokens  # "no" can be a class, beside "yes"
-    pattern = re.compile(rf"(?<!\S)({'|'.join(negations)})\b(?: (?:{STOP_WORD})\b)*+ (?=\S)")
-    return [pattern.sub(r"\1_", text) for text in texts]
+    negations = "|".join(set(NEGATION.split("|")) - known_tokens)  # "no" can be a class
+    pattern = re.compile(rf" ({negations})(?: (?:{STOP_WORD})(?!\S))*+ (?=\S)")
+    return [pattern.sub(r" \1_", f" {text}") for text in texts]
 
 
 def read_labels(
@@ -69,53 +74,54 @@ def read_labels(
     vocabulary: list[str] | None,
 ) -> Labels:
     """Build the vocabulary if it is None. If it is empty, no caption is read."""
-    captions, report = read_captions(paths, [] if vocabulary == [] else other_paths)
-    file_names = separate_file_names([path.stem for path in paths])
+    captions, report = read_captions(directory, paths, [] if vocabulary == [] else other_paths)
     parents = [path.parts[len(directory.parts) : -1] for path in paths]
-    directories = {(parent[:i], name) for parent in set(parents) for i, name in enumerate(parent)}
-    names = {n: "_".join(fold_text(REPEAT_COUNT.sub("", n)).split()) for _, n in directories}
-    if repeated := sorted(filter(REPEAT_COUNT.match, names)):
+    tree = {(parent[:depth], name) for parent in set(parents) for depth, name in enumerate(parent)}
+    tokens = {name: "_".join(fold_text(REPEAT_COUNT.sub("", name)).split()) for _, name in tree}
+    if repeated := sorted(filter(REPEAT_COUNT.match, tokens)):
         report.append(f"ignored the repeat count in {format_items(repeated)}")
+    file_names = separate_file_names([path.stem for path in paths], set(tokens.values()))
 
-    def combine_sources(known_tokens: set[str]) -> list[str]:
-        texts = {n: t if t in known_tokens else separate_words(t) or t for n, t in names.items()}
+    def combine_sources(known: set[str]) -> list[str]:
+        words = {name: separate_words(token, known) or token for name, token in tokens.items()}
         sources = zip(parents, file_names, captions, strict=True)
-        return [" \n ".join([*map(texts.__getitem__, parent), *rest]) for parent, *rest in sources]
+        return [" \n ".join([*map(words.__getitem__, parent), *rest]) for parent, *rest in sources]
 
-    if vocabulary is None:  # a name that contains a sibling's stays one token: hot_dog/ and dog/
-        siblings = {(parent, names[name]) for parent, name in directories}
-        known = {
-            n for p, n in siblings if any((p, w) in siblings for w in separate_words(n).split())
-        }
-        vocabulary = build_vocabulary(join_phrases(combine_sources(known), known), report)
+    if vocabulary is None:
+        compounds = find_compound_names({(parent, tokens[name]) for parent, name in tree})
+        vocabulary = build_vocabulary(join_phrases(combine_sources(compounds), compounds), report)
     multi_hot = np.zeros((len(paths), len(vocabulary)), bool)
     columns = {token: column for column, token in enumerate(vocabulary)}
     for row, text in enumerate(join_phrases(combine_sources(set(columns)), set(columns))):
         multi_hot[row, [columns[token] for token in text.split() if token in columns]] = True
     # Identical files have identical pixels, so ordering their labels makes names irrelevant.
     order = sorted(range(len(paths)), key=lambda row: (digests[row], multi_hot[row].tobytes()))
-    digest = hash_labels(digests, combine_sources(set()), captions)
+    # The digest omits a word that is in one path alone, which labels nothing.
+    images = [set(text.split()) for text in combine_sources(set())]
+    counts = Counter(word for words in images for word in words)
+    rows = sorted(
+        (digest, sorted({word for word in words if counts[word] > 1}.union(caption.split())))
+        for digest, words, caption in zip(digests, images, captions, strict=True)
+    )
+    digest = hashlib.sha256(json.dumps(rows).encode()).hexdigest()
     return Labels(multi_hot[order], vocabulary, digest, report)
 
 
-def hash_labels(digests: list[str], texts: list[str], captions: list[str]) -> str:
-    """Hash each content with its words, except a word of one path alone, which labels nothing."""
-    counts = Counter(word for text in texts for word in set(text.split()))
-    rows = sorted(
-        (digest, sorted({word for word in text.split() if counts[word] > 1}.union(caption.split())))
-        for digest, text, caption in zip(digests, texts, captions, strict=True)
-    )
-    return hashlib.sha256(json.dumps(rows).encode()).hexdigest()
-
-
-def separate_file_names(stems: list[str]) -> list[str]:
+def separate_file_names(stems: list[str], directory_names: set[str]) -> list[str]:
     """Drop serial numbers: cat01 is "cat". type1 is also "type1" if different names share it."""
     texts = {stem: separate_words(stem).split(" ") for stem in set(stems)}
-    kept = {}
+    labels = {}
     for word, count in Counter(word for words in texts.values() for word in set(words)).items():
         is_label = not word.isdecimal() and (count > 1 or not re.search(r"\D\d", word))
-        kept[word] = re.findall(r"^(\D+)\d+$", word) + ([word] if is_label else [])
-    return [" ".join(label for word in texts[stem] for label in kept[word]) for stem in stems]
+        prefixes = [] if word in directory_names else re.findall(r"^(\D+)\d+$", word)
+        labels[word] = [*prefixes, word] if is_label else prefixes
+    return [" ".join([label for word in texts[stem] for label in labels[word]]) for stem in stems]
+
+
+def find_compound_names(tree: set[tuple[tuple[str, ...], str]]) -> set[str]:
+    """Return the names that contain a sibling's, as hot_dog/ does dog/. Each stays one token."""
+    words = ((parent, name, word) for parent, name in tree for word in separate_words(name).split())
+    return {name for parent, name, word in words if (parent, word) in tree}
 
 
 def build_vocabulary(texts: list[str], report: list[str]) -> list[str]:
@@ -138,29 +144,31 @@ def build_vocabulary(texts: list[str], report: list[str]) -> list[str]:
     return sorted(kept)
 
 
-def read_captions(paths: list[Path], other_paths: list[Path]) -> tuple[list[str], list[str]]:
+def read_captions(root: Path, paths: list[Path], others: list[Path]) -> tuple[list[str], list[str]]:
     """Return the separated words of each image's captions, and a line on what was not read."""
-    captions = {name: "" for path in paths for name in (path, path.with_suffix(""))}
+    names = [(str(path), str(path).removesuffix(path.suffix)) for path in paths]
+    texts = {name: "" for pair in names for name in pair}  # 0.jpg.txt and 0.txt both describe 0.jpg
     unread = []
-    for path in other_paths:
-        if path.suffix.lower() in (".txt", ".caption") and path.with_suffix("") in captions:
-            captions[path.with_suffix("")] += read_text(path) + "\n"
+    for path in others:
+        name = str(path).removesuffix(path.suffix)
+        if path.suffix.lower() in (".txt", ".caption") and name in texts:
+            texts[name] += read_text(path) + "\n"
         elif path.name.lower() == "metadata.jsonl":
             for number, line in enumerate(read_text(path).split("\n"), start=1):
                 try:
                     row = {**json.loads(line.strip() or "{}")}
                 except (ValueError, TypeError) as error:
                     raise InputError(f"{path}, line {number}: not a JSON object: {error}") from None
-                name = path.parent / str(row.get("file_name")).replace("\\", "/")
-                texts = np.ravel(row.get("text") or row.get("caption") or row.get("prompt") or [])
-                if name in captions and texts.size:
-                    captions[name] += "".join(f"{text}\n" for text in texts)
+                name = str(path.parent / str(row.get("file_name")).replace("\\", "/"))
+                text = row.get("text") or row.get("caption") or row.get("prompt")
+                if name in texts and isinstance(text, str | int | list):
+                    texts[name] += "".join(f"{item}\n" for item in np.array(text, object).flat)
                 elif row:
-                    unread.append(f"{path} line {number}")
+                    unread.append(f"line {number} of {path.relative_to(root)}")
         else:
-            unread.append(str(path))
+            unread.append(str(path.relative_to(root)))
     report = [f"did not read {format_items(unread, MAX_LISTED)}"] if unread else []
-    return [separate_words(captions[p] + captions[p.with_suffix("")]) for p in paths], report
+    return [separate_words(texts[name] + texts[stem]) for name, stem in names], report
 
 
 def read_text(path: Path) -> str:
@@ -183,25 +191,25 @@ def parse_prompt(
     if not vocabulary:
         raise InputError("this model has no vocabulary, so it takes no --prompt or --negative")
     indices, ignored, report = set(), [], []
-    text = fold_text(prompt)
-    for emoji in sorted(set(re.findall(EMOJI, text)) - set("".join(vocabulary))):
-        text = text.replace(emoji, f" {unicodedata.name(emoji, '')} ")
+    for emoji in sorted(set(re.findall(EMOJI, prompt)) - set("".join(vocabulary))):
+        prompt = prompt.replace(emoji, f" {unicodedata.name(emoji, '')} ")
         report.append(f"using '{unicodedata.name(emoji, '').lower()}' for '{emoji}'")
-    if excluded := [w for w in text.split() if re.match(r"[-!]+\w", w) and w not in vocabulary]:
-        raise InputError(f"to exclude a token, use --negative {excluded[0].lstrip('-!')}")
-    text = re.sub(r"\S+", lambda m: m[0] if m[0] in vocabulary else separate_words(m[0]), text)
-    for token in dict.fromkeys(join_phrases([re.sub(" +", " ", text)], set(vocabulary))[0].split()):
-        if match := match_token(token, vocabulary):
+    pieces = re.findall(r"\S+|\n", fold_text(prompt))
+    known = {*vocabulary, *(piece for piece in pieces if re.match(r"[-!]+\w", piece))}
+    text = " ".join(filter(None, (separate_words(piece, known) for piece in pieces)))
+    for token in dict.fromkeys(join_phrases([text], set(vocabulary))[0].split()):
+        if re.fullmatch(STOP_WORD, token) and token not in vocabulary:
+            ignored.append(token)
+        elif match := match_token(token, vocabulary):
             indices.add(vocabulary.index(match))
             report += [f"using '{match}' for '{token}'"] if match != token else []
-        elif match := match_token(re.sub(f"^({NEGATION})_", "", token), vocabulary):
+        elif match := match_token(re.sub(f"^(({NEGATION})_|[-!]+)", "", token), vocabulary):
             ignored.append(f"{token} (use --negative {match})")
         else:
-            nearest = get_close_matches(token, vocabulary, cutoff=MIN_SIMILARITY)
+            nearest = get_close_matches(token, vocabulary)
             ignored.append(f"{token} (nearest: {format_items(nearest)})" if nearest else token)
     if not indices:
-        listed = format_items(ignored, MAX_LISTED) or repr(prompt)
-        raise InputError(f"no known token in the prompt: {listed}; --words lists the known ones")
+        raise InputError(f"no known token (see --words) in the prompt: {format_items(ignored)}")
     if cooccurrence is not None and image_count is not None:  # drop "face" from "face with halo"
         counts = cooccurrence.diagonal()
         for index in sorted(indices, key=lambda index: (-counts[index], index)):
@@ -214,18 +222,9 @@ def parse_prompt(
 
 
 def match_token(token: str, vocabulary: list[str]) -> str | None:
-    """Return the token, the nearest with its stem, or the only one that ends with it."""
-    if token in vocabulary or re.fullmatch(STOP_WORD, token):
-        return token if token in vocabulary else None
-    pairs = {k: re.sub(rf"\b({NEGATION})[_-]", "no_", f"{token} {k}") for k in vocabulary}
-    patterns = [rf"(\S+(\S))(?:{suffix}) \1(?:{suffix})" for suffix in INFLECTIONS]
-    matches = [k for k in pairs if any(re.fullmatch(pattern, pairs[k]) for pattern in patterns)]
-    # "glasses" selects "sunglasses", but "king" not "smirking", nor "happy" "unhappy".
-    endings = [k for k in pairs if re.fullmatch(r"(\S{5,}) (?!no_)\S{3,}\1", pairs[k])]
-    return (
-        get_close_matches(token, matches, cutoff=0)[0]
-        if matches
-        else endings[0]
-        if len(endings) == 1
-        else None
-    )
+    """Return the most similar token with the same stem, or the only one that ends with `token`."""
+    pairs = {re.sub(rf"\b({NEGATION})[_-]", "no_", f"{token} {name}"): name for name in vocabulary}
+    matches = [pairs[pair] for pair in pairs if any(re.fullmatch(s, pair) for s in SHARED_STEMS)]
+    endings = [pairs[pair] for pair in pairs if re.fullmatch(SHARED_ENDING, pair)]
+    matches = get_close_matches(token, matches, n=1, cutoff=0) or endings
+    return token if token in vocabulary else matches[0] if len(matches) == 1 else None

@@ -12,6 +12,7 @@ import warnings
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import islice
+from pathlib import Path
 from threading import current_thread, main_thread
 from typing import Any, NoReturn
 
@@ -61,8 +62,10 @@ def format_items(items: Collection[object], limit: int = MAX_LISTED_ITEMS) -> st
     return listed if len(items) <= limit else f"{listed} and {len(items) - limit} more"
 
 
-def define_flag(default: Any, help: str, bounds: tuple[float, float] | None = None, **more: Any) -> Any:
-    """Return a dataclass field with a help text. `more` can be `choices`, and the flag's `name`."""
+def define_flag(
+    default: Any, help: str, bounds: tuple[float, float] | None = None, **more: Any
+) -> Any:
+    """Return a dataclass field with a help text. `more` can be `choices`, `name` and `is_path`."""
     return dataclasses.field(default=default, metadata={"help": help, "bounds": bounds, **more})
 
 
@@ -76,6 +79,27 @@ def format_flag(field: dataclasses.Field, value: Any) -> str:
     if isinstance(value, bool) or value is None:
         return name if value else name.replace("--", "--no-")
     return shlex.join(map(str, [name, *(value if isinstance(value, tuple) else [value])]))
+
+
+def format_flags(options: Any, names: Collection[str]) -> str:
+    """Return the named fields as a command line. Of a path, only the file's name is given."""
+    words = []
+    for field in dataclasses.fields(options):
+        if field.name in names:
+            value = getattr(options, field.name)
+            words.append(
+                format_flag(field, Path(value).name if "is_path" in field.metadata else value)
+            )
+    return " ".join(words)
+
+
+def get_changed_fields(options: Any) -> dict[str, Any]:
+    """Return the fields of a dataclass that differ from their defaults."""
+    return {
+        name: value
+        for name, value in vars(options).items()
+        if value != getattr(type(options), name)
+    }
 
 
 def validate_flags(options: Any) -> None:

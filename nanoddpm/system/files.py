@@ -6,7 +6,7 @@ import json
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from itertools import count
+from itertools import count, islice, takewhile
 from pathlib import Path
 from string import Template
 
@@ -96,9 +96,19 @@ def write_new_file(candidates: Iterable[Path], content: bytes) -> Path:
     return path
 
 
+def keep_copy(path: Path) -> Path:
+    """Copy the file to a free name, unless an earlier copy has the same content."""
+    content = path.read_bytes()
+    others = takewhile(Path.is_file, islice(generate_alternative_paths(path), 1, None))
+    existing = next((other for other in others if other.read_bytes() == content), None)
+    return existing or write_new_file(generate_alternative_paths(path), content)
+
+
 def write_atomically(path: Path, content: bytes) -> None:
     """Replace the file, so that a crash or a full disk leaves the old one intact."""
-    temporary_path = path.with_name(f".{path.name}.part")  # the next write reuses one left by a kill
+    temporary_path = path.with_name(
+        f".{path.name}.part"
+    )  # the next write reuses one left by a kill
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
         with temporary_path.open("wb") as file:

@@ -1,11 +1,12 @@
 """Upgrades of older checkpoint formats, one version at a time, on plain dicts."""
 
 import re
+from pathlib import PureWindowsPath
 from typing import Any
 
 import torch
 
-FORMAT = 3  # raise it, and add a migration, when older files would no longer load
+FORMAT = 4  # raise it, and add a migration, when older files would no longer load
 ARCHITECTURE_KEYS_1 = ("size", "widths", "bottleneck", "attention", "patch", "blocks", "norm")
 PRESETS_BY_WIDTH_1 = {64: "gpu", 96: "classic"}
 CONSTANTS_1 = {
@@ -52,6 +53,8 @@ def migrate(saved: Contents) -> Contents:
         saved = migrate_format_1(saved)
     if saved["format"] == 2:
         saved = migrate_format_2(saved)
+    if saved["format"] == 3:
+        saved = migrate_format_3(saved)
     return saved
 
 
@@ -77,8 +80,7 @@ def migrate_format_1(saved: Contents) -> Contents:
         "window": arguments["size"],
         "steps": len(settings["alpha_bar"]) - 1,
     }
-    history = [row | {"grid": f"step-{row['step']:06}.png"} for row in saved.get("history", [])]
-    return saved | {"format": 2, "settings": settings, "optim": None, "history": history}
+    return saved | {"format": 2, "settings": settings, "optim": None}
 
 
 def migrate_format_2(saved: Contents) -> Contents:
@@ -109,18 +111,33 @@ def migrate_format_2(saved: Contents) -> Contents:
     migrated = {"format": 3, "settings": settings, "weights": rename_weights(saved["weights"])}
     if "step" not in saved:
         return migrated
-    # "copies" was then an estimate from the previews, which the copy rate is not comparable with.
-    history = [row | {"copies": None, "preview_copies": row["copies"]} for row in saved["history"]]
     live = rename_weights(saved["live"])
     return migrated | {
         "step": saved["step"],
         "live": live,
         "optimizer": name_optimizer_state(saved["optim"], live) if saved["optim"] else {},
-        "history": history,
-        # Its digest was of resized pixels, which depend on the version of Pillow.
-        "identity": {},
-        "ema_digest": None,
+        "history": saved["history"],
+        "identity": {},  # its digest is of resized pixels, which depend on the version of Pillow
     }
+
+
+def migrate_format_3(saved: Contents) -> Contents:
+    """Remove directory names, and the copy rates and label digests that other rules produced."""
+    config = dict(saved["settings"]["config"])
+    config.pop("cuda_graph", None)
+    if config.get("start"):
+        config["start"] = PureWindowsPath(config["start"]).name  # it splits at either separator
+    settings = saved["settings"] | {"config": config, "grayscale": False}
+    migrated = saved | {"format": 4, "settings": settings}
+    if "history" not in saved:  # a model alone, or the state of a distillation
+        return migrated
+    identity = {
+        key: saved["identity"][key] for key in ("images", "parent") if key in saved["identity"]
+    }
+    if not config.get("start"):
+        identity["parent"] = None
+    history = [{"step": r["step"], "loss": r["loss"], "copies": None} for r in saved["history"]]
+    return migrated | {"identity": identity, "history": history}
 
 
 def migrate_recipe(settings: Contents) -> Contents:
