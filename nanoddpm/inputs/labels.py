@@ -5,7 +5,6 @@ import json
 import re
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Container
 from dataclasses import dataclass
 from difflib import get_close_matches
 from pathlib import Path
@@ -17,6 +16,7 @@ from nanoddpm.system.cli import InputError, format_items
 MAX_VOCABULARY_SIZE = 512  # each token costs an embedding, and a byte for each image
 MAX_LISTED = 12  # shows all the classes of a typical dataset
 MIN_IMPLIED_FRACTION = 0.95  # "halo" implies "face" if this many of its images have "face"
+MIN_SIMILARITY = 0.75  # of a suggested token: difflib's ratio for one wrong letter in four
 NEGATION = "no|not|non|without"  # "no hat" must not be labeled "hat"
 STOP_WORD = (  # describes nothing, but a model would learn the few images that have it
     "a|an|the|and|or|but|of|with|in|on|at|to|for|from|by|as|into|onto|is|are|was|were|be|has|have"
@@ -29,11 +29,11 @@ SHARED_STEMS = [  # each matches two forms of a word: "hat hats", "smile smiling
 SHARED_ENDING = r"(\S{5,}) (?!no_)\S{3,}\1"  # "glasses sunglasses", but not "happy unhappy"
 REPEAT_COUNT = re.compile(r"^[1-9]\d{0,2}_(?=.*[^\W\d_])")  # as in kohya's 10_dog/, but not 1_5/
 EMOJI = "[©®°\u2300-\u2bff\U0001f000-\U0001f3fa\U0001f400-\U0001faff]"  # all but the skin tones
-# \w lacks the combining marks, which many scripts use as vowels.
-MARKS = "".join(mark for mark in map(chr, range(2**16)) if unicodedata.category(mark)[0] == "M")
+# \w lacks the combining marks, which many scripts use as vowels. Emoji selectors start at 0xFE00.
+MARKS = "".join(mark for mark in map(chr, range(0xFE00)) if unicodedata.category(mark)[0] == "M")
 WORD = re.compile(rf"[\w{MARKS}]+|{EMOJI}+|\n")  # a newline ends a clause, so no token spans it
-# UUIDs, whose short groups recur by chance, and the invisible selectors that follow some emoji.
-IGNORED_TEXT = re.compile(r"[0-9a-f]{8}(?:[-_ ][0-9a-f]{4}){3}[-_ ][0-9a-f]{12}|[_\ufe0e\ufe0f]")
+# Punctuation, so that "no, hat" is not "no hat", and UUIDs, whose short groups recur by chance.
+CLAUSE_SEPARATOR = re.compile(r"[,;]|[.!?]\s|[0-9a-f]{8}(?:[-_ ][0-9a-f]{4}){3}[-_ ][0-9a-f]{12}")
 
 
 @dataclass(frozen=True)
@@ -46,13 +46,13 @@ class Labels:
 
 def fold_text(text: str) -> str:
     """Return one spelling for every case and every encoding of an accent, with a clause a line."""
-    return re.sub(r"[,;]|[.!?]\s", "\n", unicodedata.normalize("NFKC", text).casefold())
+    return CLAUSE_SEPARATOR.sub("\n", unicodedata.normalize("NFKC", text).casefold())
 
 
-def separate_words(text: str, known_tokens: Container[str] = ()) -> str:
+def separate_words(text: str, known_tokens: set[str] | None = None) -> str:
     """Put one space between words, and drop punctuation. A known token, like c++, stays whole."""
-    words = WORD.findall(IGNORED_TEXT.sub(" ", fold_text(text))) if text else []
-    return text if text in known_tokens else " ".join(words)
+    words = WORD.findall(fold_text(text).replace("_", " "))
+    return text if known_tokens and text in known_tokens else " ".join(words)
 
 
 def join_phrases(texts: list[str], known_tokens: set[str]) -> list[str]:
@@ -61,7 +61,7 @@ def join_phrases(texts: list[str], known_tokens: set[str]) -> list[str]:
     if phrases := sorted((words for words in tokens if " " in words), key=len, reverse=True):
         pattern = re.compile(rf"(?<!\S)(?:{'|'.join(phrases)})(?!\S)")
         texts = [pattern.sub(lambda match: tokens[match[0]], text) for text in texts]
-    negations = "|".join(set(NEGATION.split("|")) - known_tokens)  # "no" can be a class
+    negations = "|".join(set(NEGATION.split("|")) - known_tokens)  # "no" can be a token
     pattern = re.compile(rf" ({negations})(?: (?:{STOP_WORD})(?!\S))*+ (?=\S)")
     return [pattern.sub(r" \1_", f" {text}") for text in texts]
 
@@ -82,7 +82,7 @@ def read_labels(
         report.append(f"ignored the repeat count in {format_items(repeated)}")
     file_names = separate_file_names([path.stem for path in paths], set(tokens.values()))
 
-    def combine_sources(known: set[str]) -> list[str]:
+    def combine_sources(known: set[str]) -> list[str]:  # one text for each image
         words = {name: separate_words(token, known) or token for name, token in tokens.items()}
         sources = zip(parents, file_names, captions, strict=True)
         return [" \n ".join([*map(words.__getitem__, parent), *rest]) for parent, *rest in sources]
@@ -128,7 +128,7 @@ def build_vocabulary(texts: list[str], report: list[str]) -> list[str]:
     """Return the tokens that distinguish some images from others, and append to `report`."""
     counts = Counter(token for text in texts for token in set(text.split()))
     # A stop word is a label where it mostly ends a clause, as in a/, letter_a and light_on.
-    finals = Counter(word for text in texts for word in set(re.findall(r"(?m)\b(\w+) *$", text)))
+    finals = Counter(word for text in texts for word in set(re.findall(r"(?m) (\S+) *$", text)))
     kept: list[str] = []
     dropped = defaultdict(list)
     for token, count in sorted(counts.items(), key=lambda item: (-item[1], item[0])):
@@ -146,20 +146,20 @@ def build_vocabulary(texts: list[str], report: list[str]) -> list[str]:
 
 def read_captions(root: Path, paths: list[Path], others: list[Path]) -> tuple[list[str], list[str]]:
     """Return the separated words of each image's captions, and a line on what was not read."""
-    names = [(str(path), str(path).removesuffix(path.suffix)) for path in paths]
-    texts = {name: "" for pair in names for name in pair}  # 0.jpg.txt and 0.txt both describe 0.jpg
+    names = [unicodedata.normalize("NFC", str(path)) for path in paths]  # macOS splits accents
+    texts = {key: "" for name in names for key in (name, name.rsplit(".", 1)[0])}
     unread = []
     for path in others:
-        name = str(path).removesuffix(path.suffix)
-        if path.suffix.lower() in (".txt", ".caption") and name in texts:
+        name = unicodedata.normalize("NFC", str(path)).rsplit(".", 1)[0]
+        if path.suffix.lower() in (".txt", ".caption") and name in texts:  # 0.txt or 0.jpg.txt
             texts[name] += read_text(path) + "\n"
         elif path.name.lower() == "metadata.jsonl":
             for number, line in enumerate(read_text(path).split("\n"), start=1):
                 try:
-                    row = {**json.loads(line.strip() or "{}")}
+                    row = {**json.loads(line.strip().replace(r"\\", "/") or "{}")}  # Windows paths
                 except (ValueError, TypeError) as error:
                     raise InputError(f"{path}, line {number}: not a JSON object: {error}") from None
-                name = str(path.parent / str(row.get("file_name")).replace("\\", "/"))
+                name = unicodedata.normalize("NFC", str(path.parent / str(row.get("file_name"))))
                 text = row.get("text") or row.get("caption") or row.get("prompt")
                 if name in texts and isinstance(text, str | int | list):
                     texts[name] += "".join(f"{item}\n" for item in np.array(text, object).flat)
@@ -168,7 +168,7 @@ def read_captions(root: Path, paths: list[Path], others: list[Path]) -> tuple[li
         else:
             unread.append(str(path.relative_to(root)))
     report = [f"did not read {format_items(unread, MAX_LISTED)}"] if unread else []
-    return [separate_words(texts[name] + texts[stem]) for name, stem in names], report
+    return [separate_words(texts[name] + texts[name.rsplit(".", 1)[0]]) for name in names], report
 
 
 def read_text(path: Path) -> str:
@@ -206,7 +206,7 @@ def parse_prompt(
         elif match := match_token(re.sub(f"^(({NEGATION})_|[-!]+)", "", token), vocabulary):
             ignored.append(f"{token} (use --negative {match})")
         else:
-            nearest = get_close_matches(token, vocabulary)
+            nearest = get_close_matches(token, vocabulary, cutoff=MIN_SIMILARITY)
             ignored.append(f"{token} (nearest: {format_items(nearest)})" if nearest else token)
     if not indices:
         raise InputError(f"no known token (see --words) in the prompt: {format_items(ignored)}")
