@@ -41,7 +41,7 @@ MIN_EDGE = 0.005  # added to each line's mean edge, so that flat lines give no l
 # The race. Its threshold for good samples is fixed here, before any run.
 MAX_GOOD_KID = 15
 MAX_GOOD_COPIES = 0.10
-RACE_STEPS = (1400, 1700, 2100, 2600, 3300)  # our attempts, until one is good
+RACE_STEPS = (1500, 1800, 2200, 2700, 3300)  # our attempts, until one is good
 PEER_TIME_FACTOR = 20 * 1.05  # of our time, with a margin since its step count is an estimate
 PEER_CANDIDATES = ((8, 3e-3), (16, 3e-3), (8, 1e-3), (8, 8e-3))  # of width and learning rate
 PEER = (8, 3e-3)  # the candidate with the lowest kid in `bench.py peers --seconds 300`

@@ -12,13 +12,8 @@ from PIL import Image
 from torch import Tensor
 
 from nanoddpm.algorithms import constraints, windows
-from nanoddpm.inputs.images import (
-    DEFAULT_SIZE,
-    Size,
-    convert_to_pixels,
-    flatten_alpha,
-    load_directory,
-)
+from nanoddpm.inputs.images import DEFAULT_SIZE, convert_to_pixels, flatten_alpha, load_directory
+from nanoddpm.inputs.images import Size as Size
 from nanoddpm.inputs.images import load_image as load_image
 from nanoddpm.inputs.labels import read_labels
 
@@ -46,10 +41,8 @@ def load_dataset(
     tokens = read_labels(Path(directory), files.paths, files.digests, files.other_paths, vocabulary)
     pixels = torch.from_numpy(files.pixels).permute(0, 3, 1, 2)
     labels = torch.from_numpy(tokens.multi_hot)
-    digests = {
-        "images": sha256("".join(files.digests).encode()).hexdigest(),
-        "labels": tokens.digest,
-    }
+    image_digest = sha256("".join(files.digests).encode()).hexdigest()
+    digests = {"images": image_digest, "labels": tokens.digest}
     return Dataset(pixels, labels, tokens.vocabulary, files.report + tokens.report, digests)
 
 

@@ -1,5 +1,4 @@
-"""Distill a model into a student that samples in four network calls:
-python distill.py --ckpt ema.pt --out fast.pt
+"""Distill a model into a student of four network calls: python distill.py --ckpt ema.pt --out fast.pt
 
 Stop it at any time. The same command resumes from the last step.
 """
@@ -10,89 +9,60 @@ Stop it at any time. The same command resumes from the last step.
 # It is trained by regression on the teacher's trajectories (Luhman & Luhman, arXiv 2101.02388).
 
 import copy
-import math
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from itertools import count, islice
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
 from nanoddpm import checkpoint, ddpm, requests, runs, sample, train
-from nanoddpm.algorithms.composition import Prompt
-from nanoddpm.algorithms.solvers import STUDENT_TIMESTEP_POWER
+from nanoddpm.algorithms import composition, solvers
 from nanoddpm.system import cli, devices, files
-from nanoddpm.system.cli import InputError
 
-STEPS = 1792  # with the teacher's trajectories, these take no longer than a default training run
-LEARNING_RATE = 3e-3  # below that of training, since the student starts from the teacher's weights
-EMBEDDING_LR_FACTOR = 1  # a rare token has too few examples to be learned again
-LR_DECAY_FRACTION = 0.7  # most of the sharpness comes while the learning rate falls
-STUDENT_CALL_COUNT = 4  # the student's default for sample.py's --steps
-RENOISE_FRACTION = 0.35  # of T, for its second call: sigma 2 hides flaws but keeps the layout
+STEPS = 1792  # with the teacher's trajectories, these take about as long as a default training run
+# The student starts from the teacher's weights, so its rates are below those of training.
+OPTIMIZATION = train.TrainingConfig(lr=3e-3, lr_decay_fraction=0.7, embedding_lr_factor=1)
+# It samples in four calls. The second is at 0.35 T, where the noise hides flaws but not the layout.
+STUDENT_SETTINGS = {"student": True, "steps": 4, "renoise_fraction": 0.35}
 TEACHER_STEP_COUNT = 8  # per trajectory; more steps would leave time for fewer trajectories
-BATCH_SIZE = 8  # images; their overlapping windows have about as many pixels as a training batch
-TEACHER_BATCH_SIZE = 2  # trajectories that share a prompt; few, so that there are many prompts
-BATCHES_PER_ROUND = 64  # of trajectories, shuffled together; a stop signal may wait for one round
-EXAMPLES_PER_TRAJECTORY = 4  # with many more, the student memorizes the trajectories' noise
-PURE_NOISE_FRACTION = 1 / 4  # of the examples are at t = T, the first call and the hardest
-PROMPT_INTERVAL = 2  # one batch in this many has prompts; the others are the default request
+TRAJECTORY_COUNT = 2  # in a batch
+POINT_COUNT = 4  # from each trajectory; with many more, the student memorizes its noise
+PROMPT_INTERVAL = 2  # one batch in this many has a prompt; the others are the default request
 EXTRA_TOKEN_COUNT = 0.5  # in a prompt after its first token, on average; most prompts are short
 EDGE_LOSS_WEIGHT = 8  # as in training, since a blurred edge costs little in the plain MSE
 COLOR_LOSS_WEIGHT = 4  # likewise for a dull color
 HUBER_THRESHOLD = 0.03  # an error below this, 4 of 255 levels, is penalized as its square
 MIN_EPS_ALPHA_BAR = 0.01  # below this, converting eps to x0 multiplies its error by over 10
-RESUME_SUFFIX = ".resume.pt"  # fast.pt has its state in fast.resume.pt
-ROUND_STREAM = 1  # separates the seed of a round from that of a step
-
-
-@dataclass(frozen=True)
-class Batch:
-    x: Tensor  # (B, C, H, W): points on the teacher's trajectories
-    t: Tensor  # (B,)
-    endpoint: Tensor  # (B, C, H, W): the images at which those trajectories end
-    labels: Tensor  # (B, label_count)
 
 
 def distill(teacher_path: Path, out: Path, steps: int, seed: int, device: torch.device) -> None:
     """Train a student, or resume its training, and write it to `out`."""
-    config = train.TrainingConfig(
-        steps=steps,
-        seed=seed,
-        lr=LEARNING_RATE,
-        lr_decay_fraction=LR_DECAY_FRACTION,
-        embedding_lr_factor=EMBEDDING_LR_FACTOR,
-    )
+    config = replace(OPTIMIZATION, steps=steps, seed=seed)
+    teacher = checkpoint.load(teacher_path, device)
     if out.exists() or out.is_symlink():
-        raise InputError(f"--out {out} exists; choose another name")
-    teacher = load_teacher(teacher_path, device)
-    resume_path = out.with_name(out.name.removesuffix(".pt") + RESUME_SUFFIX)
+        raise cli.InputError(f"--out {out} exists; choose another name")
+    if teacher.settings["student"]:
+        raise cli.InputError(f"--ckpt {teacher_path} is a student already; distill its teacher")
+    if teacher.diffusion.predict == "eps" and teacher.diffusion.alpha_bar[-1] < MIN_EPS_ALPHA_BAR:
+        raise cli.InputError("--ckpt predicts eps, which at pure noise says nothing about x0")
+    resume_path = out.with_name(out.name.removesuffix(".pt") + ".resume.pt")
     run = runs.Run(resume_path, "choose another --out, or delete that file to restart")
-    run.check_identity(
-        "another --{}", ckpt=runs.get_file_digest(teacher_path), seed=seed, steps=steps
-    )
+    run.check_identity(ckpt=files.get_digest(teacher_path), seed=seed, steps=steps)
 
     # The student keeps the teacher's windows. On full images it copies more and loses rare tokens.
-    own_settings = {
-        "student": True,
-        "steps": STUDENT_CALL_COUNT,
-        "renoise_fraction": RENOISE_FRACTION,
-    }
     student = replace(teacher, network=copy.deepcopy(teacher.network).train())
     ema = copy.deepcopy(teacher.network)
-    model = checkpoint.Model(ema, teacher.diffusion, teacher.settings | own_settings)
+    model = checkpoint.Model(ema, teacher.diffusion, teacher.settings | STUDENT_SETTINGS)
     optimizer = train.build_optimizer(student.network, config, device)
     start_step = run.restore(model, student.network, optimizer)
 
-    run.print_line(f"distilling {teacher_path} for {steps} steps on {device}")
-    with run.start(steps, BATCH_SIZE):
-        batches = generate_batches(teacher, seed, start_step)
-        for step, batch in zip(range(start_step + 1, steps + 1), batches, strict=False):
-            devices.seed_torch(seed, step)  # for a network that has dropout
-            denoise = student.diffusion.denoiser(student.full_image_network, labels=batch.labels)
+    with run.start(steps, TRAJECTORY_COUNT * POINT_COUNT):
+        for step in range(start_step + 1, steps + 1):
+            devices.seed_torch(seed, step)
             with devices.use_bf16(device):
-                loss = get_loss(denoise(batch.x, batch.t) - batch.endpoint)
+                x, t, endpoint, labels = get_batch(teacher, has_prompt=step % PROMPT_INTERVAL == 0)
+                denoise = student.diffusion.denoiser(student.full_image_network, labels=labels)
+                loss = get_loss(denoise(x, t) - endpoint)
             optimizer.zero_grad()
             loss.backward()
             nn.utils.clip_grad_norm_(student.network.parameters(), config.grad_clip)
@@ -107,9 +77,8 @@ def distill(teacher_path: Path, out: Path, steps: int, seed: int, device: torch.
                 break
 
     candidates = files.generate_alternative_paths(out)  # `out` may have appeared meanwhile
-    path = files.write_new_file(candidates, checkpoint.serialize(run.get_model_contents()))
+    run.print_line(f"wrote {files.write_new_file(candidates, model.serialize())}")
     resume_path.unlink(missing_ok=True)
-    run.print_line(f"wrote {path}")
 
 
 def get_loss(error: Tensor) -> Tensor:
@@ -122,90 +91,35 @@ def get_loss(error: Tensor) -> Tensor:
     return (squared_error + HUBER_THRESHOLD**2).sqrt().mean()
 
 
-# ---- The teacher's trajectories, which replace a dataset ----
-
-
-def generate_batches(teacher: checkpoint.Model, seed: int, start_step: int) -> Iterator[Batch]:
-    """Yield the batches after `start_step`. A round depends only on the seed and its index."""
-    example_count = BATCHES_PER_ROUND * TEACHER_BATCH_SIZE * EXAMPLES_PER_TRAJECTORY  # in a round
-    first_round, skipped_count = divmod(start_step, math.ceil(example_count / BATCH_SIZE))
-    T = teacher.diffusion.T
-    times = ddpm.timesteps(T, min(TEACHER_STEP_COUNT, T), STUDENT_TIMESTEP_POWER)
-    for round_index in count(first_round):
-        devices.seed_torch(seed, round_index, ROUND_STREAM)
-        parts = [
-            sample_trajectories(teacher, times, has_prompt=index % PROMPT_INTERVAL == 0)
-            for index in range(BATCHES_PER_ROUND)
-        ]
-        trajectories, labels = (torch.cat(tensors) for tensors in zip(*parts, strict=True))
-        batches = split_into_batches(teacher.diffusion, trajectories, times, labels)
-        yield from islice(batches, skipped_count, None)
-        skipped_count = 0
-
-
 @torch.no_grad()
-def sample_trajectories(
-    teacher: checkpoint.Model, times: list[int], has_prompt: bool
-) -> tuple[Tensor, Tensor]:
-    """Return x at each of `times`, as (B, len(times), C, H, W), and the labels."""
-    token_count = len(teacher.vocabulary)
-    is_chosen = torch.zeros(token_count, dtype=torch.bool)
-    if has_prompt and token_count:
-        is_chosen.bernoulli_(EXTRA_TOKEN_COUNT / token_count)
-        is_chosen[torch.randint(token_count, ())] = True
-    prompt = Prompt(tuple(is_chosen.nonzero().flatten().tolist()))
-    cluster = requests.sample_cluster(teacher, prompt, torch.rand(TEACHER_BATCH_SIZE))
+def get_batch(teacher: checkpoint.Model, has_prompt: bool) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Run the teacher. Return points x of its trajectories, their t, endpoints and labels."""
+    is_chosen = torch.zeros(len(teacher.vocabulary))
+    if has_prompt and teacher.vocabulary:
+        is_chosen.bernoulli_(EXTRA_TOKEN_COUNT / len(is_chosen))
+        is_chosen[torch.randint(len(is_chosen), ())] = 1
+    prompt = composition.Prompt(tuple(is_chosen.nonzero().flatten().tolist()))
+    cluster = requests.sample_cluster(teacher, prompt, torch.rand(TRAJECTORY_COUNT))
     denoise = sample.build_denoiser(teacher, prompt, cluster)  # the student learns its guidance too
-    x = torch.randn(TEACHER_BATCH_SIZE, *teacher.shape, device=teacher.device)
-    with devices.use_bf16(teacher.device):
-        trajectory = [x, *sample.SAMPLERS["unipc"](teacher.diffusion, denoise, x, times, None)]
-    return torch.stack(trajectory, dim=1), teacher.encode_labels(prompt.tokens, cluster)
 
+    # The timesteps between T and 0 get a random offset, since an edit may start at any t.
+    T = teacher.diffusion.T
+    fractions = (torch.arange(TEACHER_STEP_COUNT - 1) + torch.rand(())) / (TEACHER_STEP_COUNT - 1)
+    inner_times = (T * fractions**solvers.STUDENT_TIMESTEP_POWER).ceil().long().tolist()
+    times = sorted({T, *inner_times, 0}, reverse=True)
+    x = torch.randn(TRAJECTORY_COUNT, *teacher.shape, device=teacher.device)
+    *points, endpoint = x, *sample.SAMPLERS["unipc"](teacher.diffusion, denoise, x, times, None)
 
-def split_into_batches(
-    diffusion: ddpm.Diffusion, trajectories: Tensor, times: list[int], labels: Tensor
-) -> Iterator[Batch]:
-    """Yield points from all along each trajectory, in random order. An edit may start at any t."""
-    device = trajectories.device
-    order = torch.randperm(len(trajectories) * EXAMPLES_PER_TRAJECTORY, device=device)
-    stratum = order % EXAMPLES_PER_TRAJECTORY  # each trajectory has one example in each
-    uniform = (stratum + torch.rand(len(order), device=device)) / EXAMPLES_PER_TRAJECTORY
-    fraction = (uniform / (1 - PURE_NOISE_FRACTION)).clamp(max=1)
-    timesteps = (diffusion.T * fraction**STUDENT_TIMESTEP_POWER).ceil().long().clamp(min=1)
-    indices = order // EXAMPLES_PER_TRAJECTORY
-    for index, t in zip(indices.split(BATCH_SIZE), timesteps.split(BATCH_SIZE), strict=True):
-        x = interpolate_trajectories(diffusion, trajectories[index], times, t)
-        yield Batch(x, t, trajectories[index, -1], labels[index])
-
-
-def interpolate_trajectories(
-    diffusion: ddpm.Diffusion, trajectories: Tensor, times: list[int], t: Tensor
-) -> Tensor:
-    """Return each trajectory's x at its t. Within a step, x0 + sigma eps is linear in sigma."""
-    time_tensor = torch.tensor(times, device=t.device)
-    next_index = (time_tensor >= t[:, None]).sum(dim=1)  # (B,): of the first time below t
-
-    def get_point(index: Tensor) -> tuple[Tensor, Tensor]:
-        x = trajectories[range(len(t)), index]
-        alpha_bar = diffusion.get_alpha_bar(time_tensor[index], like=x)
-        return x / alpha_bar.sqrt(), diffusion.sigma[time_tensor[index]].view_as(alpha_bar)
-
-    upper, upper_sigma = get_point(next_index - 1)
-    lower, lower_sigma = get_point(next_index)
-    weight = (diffusion.sigma[t].view_as(lower_sigma) - lower_sigma) / (upper_sigma - lower_sigma)
-    return diffusion.get_alpha_bar(t, like=lower).sqrt() * lower.lerp(upper, weight)
-
-
-def load_teacher(path: Path, device: torch.device) -> checkpoint.Model:
-    teacher = checkpoint.load(path, device)
-    if teacher.settings["student"]:
-        raise InputError(f"--ckpt {path} is a student already; distill its teacher")
-    if teacher.diffusion.predict == "eps" and teacher.diffusion.alpha_bar[-1] < MIN_EPS_ALPHA_BAR:
-        raise InputError(
-            f"--ckpt {path} predicts eps, which says nothing about x0 at pure noise; "
-            "train with --predict x0 or v"
-        )
-    return teacher
+    # The point at T is always among them, since the first call is the hardest.
+    indices = [0, *(1 + torch.randperm(len(points) - 1)[: POINT_COUNT - 1]).tolist()]
+    t = torch.tensor(times)[indices].repeat_interleave(TRAJECTORY_COUNT).to(x.device)
+    labels = teacher.encode_labels(prompt.tokens, cluster).repeat(len(indices), 1)
+    return (
+        torch.cat([points[i] for i in indices]),
+        t,
+        endpoint.repeat(len(indices), 1, 1, 1),
+        labels,
+    )
 
 
 @cli.handle_errors()

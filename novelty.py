@@ -98,8 +98,7 @@ def main(argv: list[str] | None = None) -> None:
     samples = samples[:, : dataset.images.shape[1]]
 
     nearest, tenth = copies.find_neighbors(samples, dataset.images)
-    references = copies.select_references(dataset.images)
-    real_nearest, real_tenth = copies.find_neighbors(references, dataset.images, skip=1)
+    real_nearest, real_tenth = copies.find_reference_neighbors(dataset.images)
     print(f"copies: {int(copies.is_copy(nearest, tenth).sum())} of {len(samples)}")
     real_rate = copies.is_copy(real_nearest, real_tenth).float().mean()
     print(f"training images that copy another, by the same test: {real_rate:.0%}")

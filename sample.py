@@ -18,7 +18,7 @@ from nanoddpm.system.cli import define_flag as flag
 
 # The departures from Ho's Algorithm 2. A model of `--preset baseline` has none but the clipping.
 STEPS = 20  # of the T timesteps; more gain little
-TIMESTEP_POWER = 1.8  # spaces them closer together at low noise, where detail is generated
+TIMESTEP_POWER = 2.2  # spaces them closer together at low noise, where detail is generated
 NOISELESS_SIGMA = 0.35  # no new noise from here down, since it would remain as grain
 CLUSTER_GUIDANCE = 0.5  # w toward a sample's cluster, without a prompt; at 1, strokes thicken
 CLUSTER_GUIDANCE_END = 0.5  # of T; below it the layout is fixed, so the second call is saved

@@ -5,11 +5,13 @@ the paper. Stop a run at any time. The same command resumes from the last step.
 """
 
 import copy
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
+from PIL import Image
 from torch import Tensor, nn
 
 from nanoddpm import checkpoint, configuration, data, ddpm, runs, sample, unet
@@ -119,12 +121,12 @@ def train(
     target = devices.find_device(device)
     run = runs.TrainingRun(Path(out), overwrite, flags.get("start"))
     config = configuration.merge_config(TrainingConfig, PRESETS, flags, run)
-    originals = run.load_dataset(data_directory, config.size, config.transparency, config.tokens)
-    dataset = data.add_mirror_images(originals) if config.mirror else originals
+    dataset = run.load_dataset(data_directory, config.size, config.transparency, config.tokens)
+    dataset = data.add_mirror_images(dataset) if config.mirror else dataset
     config = resolve_config(config, dataset)  # immutable from here on
     dataset, centroids = checkpoint.add_clusters(dataset, config.clusters, target, run.settings)
 
-    diffusion = build_diffusion(config, run.alpha_bar, target)
+    diffusion = build_diffusion(config, run.inherited.get("alpha_bar"), target)
     settings = checkpoint.build_settings(asdict(config), diffusion, dataset, centroids)
     configuration.validate_settings(settings)
     devices.seed_torch(config.seed)
@@ -155,14 +157,13 @@ def train(
             run.log(step, loss=loss)  # one more keyword is one more column of loss.csv
             if run.is_checkpoint_step(step) or run.is_interrupted:
                 run.save(step)
-                preview = sample.generate(model, sample.Request(steps=min(PREVIEW_STEPS, config.T)))
-                run.write_progress(preview if config.previews else None)
+                run.write_progress(sample_preview(model) if config.previews else ())
             if run.is_interrupted:
                 break
 
-    count = copies.get_sample_count(config.copy_samples, config.steps * config.batch)
-    if count:  # of the finished model's samples, which are tested for copies of training images
-        run.report_copies(sample.generate(model, sample.Request(n=count)), count, originals.images)
+    sample_count = copies.get_sample_count(config.copy_samples, config.steps * config.batch)
+    if sample_count and devices.get_rank() == 0:
+        run.report_copies(sample.generate(model, sample.Request(n=sample_count)))
     return model
 
 
@@ -184,11 +185,11 @@ def resolve_config(config: TrainingConfig, dataset: data.Dataset) -> TrainingCon
 
 
 def build_diffusion(
-    config: TrainingConfig, alpha_bar: Tensor | None, device: torch.device
+    config: TrainingConfig, saved_alpha_bar: list[float] | None, device: torch.device
 ) -> ddpm.Diffusion:
-    """Weights that are already trained come with their `alpha_bar`, and keep it."""
-    if alpha_bar is None:
-        alpha_bar = ddpm.shift_schedule(ddpm.SCHEDULES[config.schedule](config.T), config.shift)
+    alpha_bar = ddpm.shift_schedule(ddpm.SCHEDULES[config.schedule](config.T), config.shift)
+    if saved_alpha_bar:  # weights that are already trained keep their schedule
+        alpha_bar = torch.tensor(saved_alpha_bar)
     return variance.VARIANCES[config.variance](  # ddpm.Diffusion, or a subclass of it
         alpha_bar.to(device),
         predict=config.predict,
@@ -233,6 +234,14 @@ def update_ema(ema: nn.Module, network: nn.Module, step: int, ema_decay: float) 
         average.lerp_(parameter, 1 - decay)
     for ema_buffer, buffer in zip(ema.buffers(), network.buffers(), strict=True):
         ema_buffer.copy_(buffer)  # such as the statistics of a BatchNorm
+
+
+def sample_preview(model: checkpoint.Model) -> Iterator[Image.Image]:
+    """Yield ten quick samples, without guidance, from the same noise each time."""
+    steps = min(PREVIEW_STEPS, model.diffusion.T)
+    request = sample.Request(steps=steps, guidance=0 if len(model.centroids) else None)
+    with devices.use_bf16(model.device):
+        yield from sample.generate(model, request)
 
 
 @cli.handle_errors()

@@ -79,6 +79,12 @@ class Model:
             return replace(diffusion, variance_network=network)
         return diffusion
 
+    def serialize(self, **training_state: object) -> bytes:
+        contents = {"settings": self.settings, "weights": self.network.state_dict()}
+        buffer = io.BytesIO()
+        torch.save({"format": migrations.FORMAT, **contents, **training_state}, buffer)
+        return buffer.getvalue()
+
 
 def get_size(shape: Sequence[int]) -> int | tuple[int, int]:
     """Return the side of a square image, or else its height and width."""
@@ -168,12 +174,6 @@ def copy_parent_weights(network: nn.Module, vocabulary: list[str], parent: Model
         else:
             shared = tuple(map(slice, map(min, weight.shape, parent_weight.shape)))
             weight.zero_()[shared] = parent_weight[shared]
-
-
-def serialize(contents: dict[str, Any]) -> bytes:
-    buffer = io.BytesIO()
-    torch.save(contents | {"format": migrations.FORMAT}, buffer)
-    return buffer.getvalue()
 
 
 def read(path: Path | str) -> dict[str, Any]:

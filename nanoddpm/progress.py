@@ -12,8 +12,8 @@ from typing import Any
 from PIL import Image
 from torch import Tensor
 
-from nanoddpm import data, ddpm
-from nanoddpm.system import files
+from nanoddpm import checkpoint, data, ddpm
+from nanoddpm.system import devices, files
 
 PREVIEW_NAME = re.compile(r"step-(\d{6,})(-\d+)?\.png")
 SAMPLES_PER_LINE = 20  # of sample.py's log
@@ -24,15 +24,28 @@ Row = dict[str, Any]  # of loss.csv: step, loss, copies (or None), and whatever 
 Observer = Callable[[Tensor, int, Tensor], None]  # called with x, t and the x0 estimate
 
 
-def write_preview(run_directory: Path, step: int, grid: Image.Image) -> None:
-    files.write_output(run_directory / f"progress/step-{step:06}.png", files.encode_png(grid))
+def describe_model(model: checkpoint.Model) -> str:
+    config, (_, height, width) = model.settings["config"], model.shape
+    parameter_count = sum(parameter.numel() for parameter in model.network.parameters())
+    precision = "bf16" if config["bf16"] and devices.has_bf16(model.device) else "fp32"
+    return (
+        f"{model.settings['image_count']} images, {config['steps']} steps, {parameter_count:,} "
+        f"parameters, {model.device} in {precision}\n"
+        f"size {height} x {width}, window of {config['window']} rows, {len(model.centroids)} "
+        f"clusters, {config['schedule']} schedule with a shift of {config['shift']:.3g}"
+    )
 
 
 def write_report(
-    run_directory: Path, history: list[Row], step_count: int, vocabulary: list[str]
+    run_directory: Path, model: checkpoint.Model, history: list[Row], preview: list[Image.Image]
 ) -> None:
-    """Write the page, the animation and the table, and delete the previews of a replaced run."""
+    """Write any preview, the page, the animation and the table. Delete another run's previews."""
     directory = run_directory / "progress"
+    last_step = history[-1]["step"] if history else 0
+    if preview:
+        files.write_output(
+            directory / f"step-{last_step:06}.png", files.encode_png(data.grid(preview))
+        )
     rows = {row["step"]: row for row in history}
     previews = {}
     for path in sorted(directory.glob("step-*.png")):
@@ -46,15 +59,13 @@ def write_report(
         for step, png in sorted(previews.items())
     ]
     rates = [f"{r['copies']:.0%} at step {r['step']}" for r in history if r["copies"] is not None]
-    step = max(rows, default=0)
-    status = f"The run is saved at step {step} of {step_count}. Reload for any new frames."
     page = files.encode_page(
         "progress.html",
         [{"": frames}],
         run_name=run_directory.resolve().name,
-        status=status if step < step_count else f"The run has finished, at step {step}.",
+        status=f"The run is saved at step {last_step} of {model.settings['config']['steps']}.",
         copy_rates=", ".join(rates) or "measured when a run finishes",
-        vocabulary=", ".join(vocabulary) or "none",
+        vocabulary=", ".join(model.vocabulary) or "none",
     )
     files.write_output(directory / "index.html", page)
     if previews:

@@ -31,6 +31,7 @@ MAX_FEATURE_COUNT = 3  # each costs a network call per step
 MAX_MASK_SIMILARITY = 0.95  # cosine; above it, two tokens name one feature, as "cowboy hat" does
 MASK_POWER = 8  # gives a contested pixel to one feature, since a mixture of two is ghostly
 BACKGROUND_LEVEL = 0.55  # of a feature's peak; below it, a pixel is left free to vary
+NEGATIVE_POWER = 0.7  # of a likelihood ratio; below 1, since one estimate understates a likelihood
 PRIOR_COUNT = 0.01  # added to each count, so that tokens that share no cluster still select one
 
 Tokens = tuple[int, ...]  # indices in the vocabulary
@@ -98,7 +99,7 @@ def merge_regions(regions: dict[Tokens, Tensor]) -> dict[Tokens, Tensor]:
 def compose_denoiser(
     diffusion: ddpm.Diffusion,
     prompt: Prompt,
-    build_denoiser: Callable[..., ddpm.Denoiser],  # (tokens, has_cluster=True)
+    build_denoiser: Callable[[Tokens], ddpm.Denoiser],
     w: float,
 ) -> ddpm.Denoiser:
     """Blend the features' estimates by their masks, and guide away from the negative tokens.
@@ -108,9 +109,10 @@ def compose_denoiser(
     keeps those differences between calls, and so serves one trajectory.
     """
     # The background and the baseline of guidance are often the same, and then share a call.
-    baseline = lru_cache(maxsize=1)(build_denoiser(prompt.negative))
-    is_shared = prompt.background_tokens == prompt.negative
-    denoise_background = baseline if is_shared else build_denoiser(prompt.background_tokens)
+    baseline = lru_cache(maxsize=1)(build_denoiser(()))
+    tokens = prompt.background_tokens
+    denoise_background = build_denoiser(tokens) if tokens else baseline
+    denoise_negative = build_denoiser(prompt.negative)
     denoisers = [build_denoiser(prompt.common_tokens + feature) for feature in prompt.features]
     differences = [torch.tensor(0.0) for _ in denoisers]
 
@@ -124,9 +126,17 @@ def compose_denoiser(
         for estimate, mask in zip(estimates, prompt.masks, strict=True):
             x0 = x0 + mask * (estimate - background)
         differences[:] = [estimate - x0 for estimate in estimates]
-        return x0
+        if not prompt.negative:
+            return x0 + w * (x0 - baseline(x, t)) if w else x0
+        # Guidance away from a token that x already lacks would exaggerate its opposite without
+        # end. So the negative counts only as far as it explains x as well as the prompt does.
+        negative = denoise_negative(x, t)
+        excess = (x / x0_scale - negative).square() - (x / x0_scale - x0).square()
+        log_likelihood_ratio = -excess.sum((1, 2, 3), keepdim=True) / (2 * diffusion.sigma[t] ** 2)
+        weight = (NEGATIVE_POWER * log_likelihood_ratio).exp().clamp(max=1)
+        return x0 + w * (x0 - baseline(x, t).lerp(negative, weight))
 
-    return ddpm.apply_guidance(baseline, denoise, w)
+    return denoise
 
 
 def get_cluster_log_prior(

@@ -54,12 +54,13 @@ def is_copy(nearest: Tensor, tenth_nearest: Tensor) -> Tensor:
     return nearest <= COPY_RATIO * tenth_nearest
 
 
-def get_copy_rate(samples: Tensor, dataset: Tensor, skip: int = 0) -> float:
-    return is_copy(*find_neighbors(samples, dataset, skip)).sum().item() / len(samples)
+def get_copy_rate(samples: Tensor, dataset: Tensor) -> float:
+    return is_copy(*find_neighbors(samples, dataset)).sum().item() / len(samples)
 
 
-def select_references(dataset: Tensor) -> Tensor:
-    return dataset[:: len(dataset) // REFERENCE_IMAGE_COUNT + 1]
+def find_reference_neighbors(dataset: Tensor) -> tuple[Tensor, Tensor]:
+    """Apply `find_neighbors` to training images, each against the others."""
+    return find_neighbors(dataset[:: len(dataset) // REFERENCE_IMAGE_COUNT + 1], dataset, skip=1)
 
 
 def get_sample_count(requested: int | None, training_image_count: int) -> int:

@@ -6,6 +6,7 @@ import json
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from hashlib import sha256
 from itertools import count, islice, takewhile
 from pathlib import Path
 from string import Template
@@ -50,6 +51,10 @@ def encode_page(template_name: str, sections: Sequence[object], **text: str) -> 
     payload = json.dumps(sections, separators=(",", ":")).replace("<", "\\u003c")
     script = f"<script>{payload}.forEach(addPlayer)</script>\n"
     return f"<!doctype html><!-- {SIGNATURE} -->\n{player}{body}{script}".encode(errors="replace")
+
+
+def get_digest(path: Path | str) -> str:
+    return sha256(Path(path).read_bytes()).hexdigest()
 
 
 def has_output_signature(path: Path) -> bool:
