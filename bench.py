@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from PIL import Image, ImageDraw, ImageOps
+from PIL import Image
 from torch import Tensor, nn
 
 from nanoddpm import checkpoint, data, sample, train, unet
@@ -23,11 +23,10 @@ from nanoddpm.system import cli, devices
 REPOSITORY = Path(__file__).resolve().parent
 OUTPUT_DIRECTORY = Path("runs/bench")
 GRID_COLUMNS = 16
-GRID_MARGIN = 190  # pixels for a row's label
 CALIBRATION_STEPS = (3, 23)  # the difference between two runs leaves out the start-up time
 
 # The scores, which docs/results.md explains
-SCORE_NAMES = ("kid", "kid_raw", "fresh", "coverage", "copies", "seam")
+SCORE_NAMES = ("kid", "kid_raw", "fresh", "coverage", "copies")
 SCORE_SIZE = 64  # images are scored at this size, whatever the model's
 FEATURE_MODEL = "facebook/dinov2-small"
 FEATURE_SIZE = 112  # 8 x 8 of its patches
@@ -36,15 +35,14 @@ FEATURE_BATCH_SIZE = 32
 DITHER = 0.03  # hides grain that the eye cannot see, but that would dominate the features
 NEIGHBOR_COUNT = 3  # a training image's ball reaches this neighbor (Kynkaanniemi et al., 2019)
 NEAR_COPY_RATIO = 1 / 2  # of the distances to the two nearest images; a near copy is not fresh
-MIN_EDGE = 0.005  # added to each line's mean edge, so that flat lines give no large ratio
 
 # The race. Its threshold for good samples is fixed here, before any run.
 MAX_GOOD_KID = 15
 MAX_GOOD_COPIES = 0.10
 RACE_STEPS = (1500, 1800, 2200, 2700, 3300)  # our attempts, until one is good
 PEER_TIME_FACTOR = 20 * 1.05  # of our time, with a margin since its step count is an estimate
-PEER_CANDIDATES = ((8, 3e-3), (16, 3e-3), (8, 1e-3), (8, 8e-3))  # of width and learning rate
-PEER = (8, 3e-3)  # the candidate with the lowest kid in `bench.py peers --seconds 300`
+PEER_CANDIDATES = ((8, 3e-3), (16, 3e-3), (32, 3e-3), (16, 1e-3), (16, 8e-3))  # width and rate
+PEER = (16, 3e-3)  # the candidate with the lowest kid in `bench.py peers --seconds 300 --n 64`
 # The peer has its own network, Adam and the plain MSE, and our schedule, target, EMA and sampler.
 PEER_FLAGS = {
     "network": "peer", "optimizer": "adam", "edge_loss_weight": 0, "color_loss_weight": 0,
@@ -89,6 +87,9 @@ COMMANDS = (
 )
 
 
+Scores = dict[str, float]
+
+
 def print_row(*cells: object) -> None:
     print("|", " | ".join(f"{c:.3g}" if isinstance(c, float) else str(c) for c in cells), "|")
 
@@ -101,18 +102,8 @@ def get_kid(a: Tensor, b: Tensor) -> Tensor:
     return kernel[:n, :n].nanmean() + kernel[n:, n:].nanmean() - 2 * kernel[:n, n:].mean()
 
 
-def get_seam(samples: Tensor, real: Tensor) -> Tensor:
-    """Return how far the worst row or column stands out as an edge, relative to its neighbors."""
-
-    def get_edges(x: Tensor) -> Tensor:  # (2, size - 1): across each column and each row
-        return torch.stack([y.diff().abs().mean((0, 1, 2)) for y in (x, x.mT)]) + MIN_EDGE
-
-    ratio = get_edges(samples / 255) / get_edges(real / 255)
-    return (2 * ratio[:, 1:-1] / (ratio[:, :-2] + ratio[:, 2:])).max()
-
-
 class Scorer:
-    """Score samples against one dataset, and write the first of each row to a labeled grid."""
+    """Score samples against one dataset, and write the first of each row to a grid."""
 
     def __init__(self, name: str, args: Namespace, size: int | tuple[int, int]) -> None:
         from transformers import AutoModel
@@ -121,7 +112,7 @@ class Scorer:
         self.extractor = AutoModel.from_pretrained(FEATURE_MODEL).to(self.device)
         pixels = data.load_dataset(args.data, size, vocabulary=[]).images
         self.real, self.real_features = self.embed(data.convert_to_images(data.normalize(pixels)))
-        self.rows: dict[str, list[Image.Image]] = {}
+        self.grid_images: list[Image.Image] = []
 
     @torch.no_grad()
     def embed(self, images: list[Image.Image]) -> tuple[Tensor, Tensor]:
@@ -136,9 +127,7 @@ class Scorer:
             features.append(self.extractor(x.to(self.device)).pooler_output.cpu())
         return pixels, torch.cat(features).double().unflatten(0, (2, -1))
 
-    def report_row(
-        self, label: str, images: list[Image.Image], **cells: object
-    ) -> dict[str, float]:
+    def report_row(self, label: str, images: list[Image.Image], **cells: object) -> Scores:
         pixels, (features, raw_features) = self.embed(images)
         real_features, real_raw_features = self.real_features
         radius = torch.cdist(real_features, real_features).kthvalue(NEIGHBOR_COUNT + 1).values
@@ -150,19 +139,12 @@ class Scorer:
             (is_inside.any(dim=1) & (nearest > NEAR_COPY_RATIO * second)).float().mean(),
             is_inside.any(dim=0).float().mean(),
             copies.get_copy_rate(pixels, self.real),
-            get_seam(pixels, self.real),
         )
-        if not self.rows:
+        if not self.grid_images:
             print_row(self.name, *cells, *SCORE_NAMES)
         print_row(label, *cells.values(), *map(float, values))
-        self.rows[label] = images[:GRID_COLUMNS]
-        tiles = data.grid(
-            [image for row in self.rows.values() for image in row], len(self.rows[label])
-        )
-        grid = ImageOps.expand(tiles, (GRID_MARGIN, 0, 0, 0), "white")
-        for index, text in enumerate(self.rows):
-            y = (index + 0.5) * grid.height / len(self.rows)
-            ImageDraw.Draw(grid).text((4, y), text, "black", anchor="lm", font_size=13)
+        self.grid_images += images[:GRID_COLUMNS]
+        grid = data.grid(self.grid_images, min(GRID_COLUMNS, len(images)))
         grid.save(OUTPUT_DIRECTORY / f"{self.name}.png")
         return dict(zip(SCORE_NAMES, map(float, values), strict=True))
 
@@ -185,17 +167,14 @@ def count_steps_within(args: Namespace, seconds: float, **flags: Any) -> int:
     return math.ceil(seconds / seconds_per_step)
 
 
-def score_run(scorer: Scorer, label: str, args: Namespace, **flags: Any) -> tuple[bool, float]:
-    """Train, sample and score. Return whether the samples are good, and the seconds of training."""
+def score_run(scorer: Scorer, label: str, args: Namespace, **flags: Any) -> Scores:
     model, seconds = train_quietly(args, **flags)
     images = list(sample.generate(model, sample.Request(args.n, args.seed, steps=args.steps)))
     scores = scorer.report_row(label, images, steps=flags["steps"], seconds=round(seconds))
-    return scores["kid"] <= MAX_GOOD_KID and scores["copies"] <= MAX_GOOD_COPIES, seconds
+    return scores | {"seconds": seconds}
 
 
-def score_peer(
-    scorer: Scorer, args: Namespace, seconds: float, width: int, lr: float
-) -> tuple[bool, float]:
+def score_peer(scorer: Scorer, args: Namespace, seconds: float, width: int, lr: float) -> None:
     from diffusers import UNet2DModel
 
     class Peer(nn.Module):
@@ -217,7 +196,7 @@ def score_peer(
 
     unet.NETWORKS["peer"] = Peer
     steps = count_steps_within(args, seconds, lr=lr, **PEER_FLAGS)
-    return score_run(scorer, f"diffusers, {width}, {lr}", args, steps=steps, lr=lr, **PEER_FLAGS)
+    score_run(scorer, f"diffusers, {width}, {lr}", args, steps=steps, lr=lr, **PEER_FLAGS)
 
 
 def compare_peers(args: Namespace) -> None:
@@ -230,15 +209,9 @@ def run_race(args: Namespace) -> None:
     """Measure our time to good samples, and then give the peer twenty times as long."""
     scorer = Scorer("race", args, SCORE_SIZE)
     for steps in RACE_STEPS:
-        is_good, seconds = score_run(scorer, f"nanoddpm, {steps} steps", args, steps=steps)
-        if is_good:
-            is_peer_good, peer_seconds = score_peer(scorer, args, PEER_TIME_FACTOR * seconds, *PEER)
-            verdict = "good" if is_peer_good else "no good"
-            print(
-                f"the peer has {verdict} samples after {peer_seconds / seconds:.1f} times our time"
-            )
-            return
-    print("nanoddpm has no good samples")
+        scores = score_run(scorer, "nanoddpm", args, steps=steps)
+        if scores["kid"] <= MAX_GOOD_KID and scores["copies"] <= MAX_GOOD_COPIES:
+            return score_peer(scorer, args, PEER_TIME_FACTOR * scores["seconds"], *PEER)
 
 
 def run_ablation(args: Namespace) -> None:

@@ -1,4 +1,5 @@
-"""Distill a model into a student of four network calls: python distill.py --ckpt ema.pt --out fast.pt
+"""Distill a model into a student that samples in four network calls:
+python distill.py --ckpt ema.pt --out fast.pt
 
 Stop it at any time. The same command resumes from the last step.
 """

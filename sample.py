@@ -105,7 +105,7 @@ def build_denoiser(
 ) -> ddpm.Denoiser:
     """Return `denoise(x, t) -> x0`, guided toward the prompt, or without one toward the cluster."""
 
-    def build_conditional(tokens: composition.Tokens, has_cluster: bool = True) -> ddpm.Denoiser:
+    def condition(tokens: composition.Tokens, has_cluster: bool = True) -> ddpm.Denoiser:
         labels = model.encode_labels(tokens, cluster * has_cluster)
         return model.diffusion.denoiser(model.full_image_network, labels=labels)  # blends windows
 
@@ -113,11 +113,12 @@ def build_denoiser(
         w = 0
     if prompt.tokens or prompt.negative:
         w = (FEATURE_GUIDANCE if prompt.features else PROMPT_GUIDANCE) if w is None else w
-        denoise = composition.compose_denoiser(model.diffusion, prompt, build_conditional, w)
+        can_occur = model.can_occur(prompt.negative, cluster)
+        denoise = composition.compose_denoiser(model.diffusion, prompt, condition, w, can_occur)
     else:
         w = (CLUSTER_GUIDANCE if len(model.centroids) else 0) if w is None else w
         min_t = round(CLUSTER_GUIDANCE_END * model.diffusion.T)
-        denoise = ddpm.apply_guidance(build_conditional((), False), build_conditional(()), w, min_t)
+        denoise = ddpm.apply_guidance(condition((), False), condition(()), w, min_t)
     return lambda x, t: denoise(x, t).clamp(-MAX_X0, MAX_X0)
 
 
@@ -139,13 +140,20 @@ def main(argv: list[str] | None = None) -> None:
     request = replace(Request(seed=random.randrange(RANDOM_SEED_COUNT)), **flags)
     if args.words and (flags or args.gif):
         parser.error("--words generates nothing, so it takes only --ckpt")
-    model = requests.load_model(args.ckpt, args.ideal, args.window, args.clusters, args.device)
+    if args.ideal is None and (args.window, args.clusters) != (None, None):
+        parser.error("--window and --clusters need --ideal; a checkpoint has its own")
+    device = devices.find_device(args.device)
+    if args.ideal is None:
+        model = checkpoint.load(args.ckpt, device)
+    else:
+        model = requests.build_ideal_model(args.ideal, args.window, args.clusters, device)
     if args.words:
         print(" ".join(model.vocabulary) or "this model has no tokens")
         return
     writer = progress.SampleWriter(args.out, model.diffusion.T)
     samples = generate(model, request, writer.observe if args.gif else None)
-    writer.write(samples, request.seed, request.prompt, cli.format_flags(request, flags))
+    typed_flags = cli.format_flags(request, flags)
+    writer.write(samples, seed=str(request.seed), prompt=request.prompt or "", flags=typed_flags)
 
 
 if __name__ == "__main__":

@@ -66,7 +66,6 @@ SAMPLER_STEP_COUNTS = (5, 10, 25)  # few enough for the samplers to differ
 GUIDANCE_WEIGHTS = tuple(index / 2 for index in range(15))  # w from 0 to 7
 GUIDANCE_STEP_COUNT = 50  # fewer than T, since the section samples 45 times
 REFERENCE_POINT_COUNT = 7200  # stand for the shape when distances to it are measured
-OFF_SHAPE_DISTANCE = 0.1  # twice CURVE_THICKNESS
 SVG_UNITS = 100  # per unit of a plot; rounding to these keeps the page small
 
 Frame = dict[str, Any]  # one position of a slider; page.html lists its keys
@@ -169,11 +168,6 @@ def get_chamfer_distance(x: Tensor, points: Tensor) -> float:
     return (distances.amin(dim=1).mean() + distances.amin(dim=0).mean()).item()
 
 
-def describe_outliers(x: Tensor, points: Tensor) -> str:
-    distances = torch.cdist(x, points[:REFERENCE_POINT_COUNT]).amin(dim=1)
-    return f"{(distances > OFF_SHAPE_DISTANCE).float().mean():.1%} off the shape"
-
-
 # ---- The page's four sections. Each maps a choice of its radio buttons to a list of frames. ----
 
 
@@ -222,10 +216,8 @@ def build_sampler_section(diffusion: ddpm.Diffusion, network: MLP, points: Tenso
     for sampler, steps in product(sample.SAMPLERS, SAMPLER_STEP_COUNTS):
         *trajectory, x = sample_trajectory(diffusion, diffusion.denoiser(network), sampler, steps)
         frames = [create_frame(f"step {i} of {steps}", points=trajectory[i]) for i in range(steps)]
-        caption = f"step {steps}: {describe_outliers(x, points)}"
-        last_frame = create_frame(caption, points=x, dataset=points[:PLOT_POINT_COUNT])
-        last_frame["score"] = get_chamfer_distance(x, points)
-        section[f"{sampler},{steps}"] = [*frames, last_frame]
+        last = create_frame(f"step {steps} of {steps}", points=x, dataset=points[:PLOT_POINT_COUNT])
+        section[f"{sampler},{steps}"] = [*frames, last | {"score": get_chamfer_distance(x, points)}]
     return section
 
 
@@ -239,8 +231,7 @@ def build_guidance_section(diffusion: ddpm.Diffusion, network: MLP, points: Tens
         for w in GUIDANCE_WEIGHTS:
             denoise = ddpm.apply_guidance(unconditional, conditional, w)
             x = sample_trajectory(diffusion, denoise, "ddpm", GUIDANCE_STEP_COUNT)[-1]
-            caption = f"w = {w}: {describe_outliers(x, points)}"
-            frame = create_frame(caption, points=x, dataset=points[:PLOT_POINT_COUNT])
+            frame = create_frame(f"w = {w}", points=x, dataset=points[:PLOT_POINT_COUNT])
             frame["classes"] = [label] * PLOT_POINT_COUNT
             frames.append(frame | {"w": w, "spread": x.var(dim=0).sum().sqrt().item()})
         section[str(label + 1)] = frames
@@ -255,16 +246,9 @@ def render_page(diffusion: ddpm.Diffusion, network: MLP, points: Tensor, labels:
         build_sampler_section(diffusion, network, points),
         build_guidance_section(diffusion, network, points),
     ]
-    width, height = points.amax(dim=0) - points.amin(dim=0)
-    return files.encode_page(
-        "explainer.html",
-        sections,
-        example_count=str(IDEAL_EXAMPLE_COUNT),
-        dataset_score=f"{get_chamfer_distance(points[-PLOT_POINT_COUNT:], points):.3f}",
-        off_shape_distance=str(OFF_SHAPE_DISTANCE),
-        width=f"{width:.1f}",
-        height=f"{height:.1f}",
-    )
+    score = get_chamfer_distance(points[-PLOT_POINT_COUNT:], points)
+    text = {"example_count": str(IDEAL_EXAMPLE_COUNT), "dataset_score": f"{score:.3f}"}
+    return files.encode_page("explainer.html", sections, **text)
 
 
 @cli.handle_errors()

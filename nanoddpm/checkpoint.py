@@ -12,13 +12,15 @@ import torch
 from torch import Tensor, nn
 
 from nanoddpm import data, ddpm, migrations, unet
-from nanoddpm.algorithms import clusters, constraints, solvers, variance, windows
+from nanoddpm.algorithms import clusters, solvers, variance, windows
+from nanoddpm.algorithms.constraints import Constraints, find_constraints
 from nanoddpm.system import devices
 from nanoddpm.system.cli import InputError
 
 SHIFT_PER_PIXEL = 3 / 64  # of the side; with this much noise, x_T hides an image's broad colors
 MIN_SHIFT = 2  # for the same reason, in small images
 LABEL_EMBEDDING = "embedding.labels"  # the U-Net's parameter with one row for each label
+SAMPLING_FIELDS = ("network", "predict", "variance", "window", "inner_window_weight")
 
 Settings = dict[str, Any]  # plain values and tensors, listed in docs/python.md
 
@@ -46,8 +48,8 @@ class Model:
         return self.settings["centroids"]
 
     @property
-    def constraints(self) -> constraints.Constraints:
-        return constraints.Constraints(*map(self.settings.get, constraints.Constraints._fields))
+    def constraints(self) -> Constraints:
+        return Constraints(*(self.settings[name] for name in Constraints._fields))
 
     @property
     def device(self) -> torch.device:
@@ -70,6 +72,13 @@ class Model:
         multi_hot = torch.zeros(len(cluster), len(self.vocabulary))
         multi_hot[:, list(tokens)] = 1
         return torch.cat([multi_hot, cluster], dim=1).to(self.device)
+
+    def can_occur(self, tokens: Sequence[int], cluster: Tensor) -> Tensor | float:
+        """Return (B, 1, 1, 1): 1 if any training image in the sample's cluster has a token."""
+        if len(self.centroids) == 0:
+            return 1
+        counts = self.settings["cooccurrence"][list(tokens), -len(self.centroids) :].sum(dim=0)
+        return (cluster @ (counts > 0).float()).view(-1, 1, 1, 1).to(self.device)
 
     def get_diffusion(self, cluster: Tensor, noiseless_sigma: float = 0) -> ddpm.Diffusion:
         """Return the diffusion for sampling, with the network that any learned variance needs."""
@@ -112,14 +121,20 @@ def build_settings(
 ) -> Settings:
     """Return what a model needs, besides its weights, to sample without its dataset."""
     labels = dataset.labels.cpu().float()
-    return {
+    network_class = unet.NETWORKS.get(config["network"], nn.Module)
+    is_unet = issubclass(network_class, unet.UNet)
+    available = (config if is_unet else {}) | {  # a constructor gets those that it names
+        "channels": dataset.images.shape[1],
+        "size": get_size(dataset.images.shape),
+        "label_count": labels.shape[1],
+        "output_count": 2 if config["variance"] == "learned" else 1,
+        "gate_alpha_bar": diffusion.alpha_bar.tolist() if config.get("gate") else None,
+    }
+    names = inspect.signature(unet.UNet if is_unet else network_class).parameters
+    return {name: config[name] for name in SAMPLING_FIELDS} | {
         "config": config,
+        "network_arguments": {name: available[name] for name in available if name in names},
         "alpha_bar": diffusion.alpha_bar.tolist(),
-        "predict": diffusion.predict,
-        "variance": config.get("variance"),
-        "network": config.get("network"),
-        "window": config["window"],
-        "inner_window_weight": config.get("inner_window_weight", 1),
         "steps": diffusion.T if config.get("sample_all_timesteps") else None,
         "student": False,
         "shape": tuple(dataset.images.shape[1:]),
@@ -127,33 +142,11 @@ def build_settings(
         "centroids": centroids,
         "cooccurrence": (labels.T @ labels).int(),  # the images that have each pair of labels
         "image_count": len(labels),
-        **constraints.find_constraints(dataset.images)._asdict(),
-    } | get_network_settings(config, diffusion, dataset)
-
-
-def get_network_settings(
-    config: dict[str, Any], diffusion: ddpm.Diffusion, dataset: data.Dataset
-) -> Settings:
-    """Return the arguments that the constructor names. A U-Net may also name fields of `config`."""
-    if "network" not in config:  # the ideal denoiser
-        return {}
-    network_class = unet.NETWORKS[config["network"]]
-    available = (config if issubclass(network_class, unet.UNet) else {}) | {
-        "channels": dataset.images.shape[1],
-        "size": get_size(dataset.images.shape),
-        "label_count": dataset.labels.shape[1],
-        "output_count": 2 if config["variance"] == "learned" else 1,
-        "gate_alpha_bar": diffusion.alpha_bar.tolist() if config["gate"] else None,
+        **find_constraints(dataset.images)._asdict(),
     }
-    names = set(inspect.signature(network_class).parameters)
-    if issubclass(network_class, unet.UNet):  # a subclass may pass them on as **kwargs
-        names |= set(inspect.signature(unet.UNet).parameters)
-    return {"network_arguments": {name: available[name] for name in available if name in names}}
 
 
-def build_network(
-    settings: Settings, device: torch.device | str, parent: Model | None = None
-) -> nn.Module:
+def build_network(settings: Settings, device: torch.device, parent: Model | None) -> nn.Module:
     """Construct the network, with random weights or with those of `parent`."""
     if settings["network"] not in unet.NETWORKS:
         raise InputError(f"the model needs the network '{settings['network']}' in unet.NETWORKS")
@@ -200,7 +193,7 @@ def load_weights(network: nn.Module, weights: dict[str, Tensor], source: Path | 
 def load(path: Path | str, device: torch.device | str = "cpu") -> Model:
     saved = read(path)
     settings = saved["settings"]
-    network = build_network(settings, device).eval()
+    network = build_network(settings, torch.device(device), None).eval()
     load_weights(network, saved["weights"], path)
     alpha_bar = torch.tensor(settings["alpha_bar"], device=device)
     diffusion = variance.VARIANCES[settings["variance"]](alpha_bar, settings["predict"])

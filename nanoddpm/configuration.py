@@ -44,13 +44,9 @@ def merge_config[Config: DataclassInstance](
         reject_conflicts(known, flags, fixed, f"the run in --out {run.directory}", run.advice)
         # A default that was edited in the source does not apply to a saved run, so say which.
         defaults = {name: field.default for name, field in known.items()} | preset
-        kept = [name for name in saved if defaults[name] not in (None, saved[name])]
-        if listed := [
-            cli.format_flag(known[name], saved[name]) for name in kept if name not in flags
-        ]:
-            run.print_line(
-                f"this run keeps flags that differ from the defaults: {' '.join(listed)}"
-            )
+        changed = [n for n in saved if n not in flags and defaults[n] not in (None, saved[n])]
+        if kept := " ".join(cli.format_flag(known[name], saved[name]) for name in changed):
+            run.print_line(f"this run keeps flags that differ from the defaults: {kept}")
     return config_class(**preset | saved | flags)
 
 
@@ -83,14 +79,9 @@ def validate_settings(settings: checkpoint.Settings) -> None:
     config, height = settings["config"], settings["shape"][1]
     alpha_bar, widths = torch.tensor(settings["alpha_bar"]), config["widths"]
     if not (alpha_bar[-1] > 0 and (alpha_bar.diff() < 0).all()):  # the samplers divide by both
-        flags = f"--schedule {config['schedule']} --T {config['T']} --shift {config['shift']}"
-        raise InputError(
-            f"alpha_bar must fall at every timestep and stay above 0, unlike in {flags}"
-        )
-    if not windows.MIN_HEIGHT <= config["window"] <= height:
-        raise InputError(
-            f"--window {config['window']} is not from {windows.MIN_HEIGHT} to {height}"
-        )
+        raise InputError("under this --schedule and --T, alpha_bar does not fall and stay above 0")
+    if not windows.MIN_HEIGHT <= (window := config["window"]) <= height:
+        raise InputError(f"--window {window} is not from {windows.MIN_HEIGHT} to {height}")
     if config["gate"] and config["predict"] != "x0":
         raise InputError(f"--gate needs --predict x0, not {config['predict']}")
     if not widths or max(config["attention"], default=0) >= len(widths):

@@ -8,161 +8,99 @@ import torch
 
 FORMAT = 4  # raise it, and add a migration, when older files would no longer load
 ARCHITECTURE_KEYS_1 = ("size", "widths", "bottleneck", "attention", "patch", "blocks", "norm")
-PRESETS_BY_WIDTH_1 = {64: "gpu", 96: "classic"}
-CONSTANTS_1 = {
-    "FREQUENCIES": 32,
-    "FREQUENCY_RANGE": (0.5, 0.0005),
-    "EMBEDDING": 128,
-    "HEADS": 4,
-    "GROUPS": 8,
-}
-DEFAULT_LR_2 = 4e-3
-SAMPLING_STEPS_2 = 100
-INNER_WINDOW_WEIGHT_2 = 0.001  # at 1, those models copy twice as often
-FIELDS_BY_CONSTANT_2 = {
-    "FREQUENCIES": "frequency_count",
-    "FREQUENCY_RANGE": "frequency_range",
-    "EMBEDDING": "embedding_dim",
-    "HEADS": "attention_head_count",
-    "GROUPS": "group_count",
+PRESETS_BY_WIDTH_1 = {64: {"preset": "gpu"}, 96: {"preset": "classic"}}
+DEFAULT_PRESET_1 = {"preset": "default", "lr": 4e-3}
+CONSTANTS_2 = {  # of unet.py: the name in format 2, the field since, and the value in format 1
+    "FREQUENCIES": ("frequency_count", 32),
+    "FREQUENCY_RANGE": ("frequency_range", (0.5, 0.0005)),
+    "EMBEDDING": ("embedding_dim", 128),
+    "HEADS": ("attention_head_count", 4),
+    "GROUPS": ("group_count", 8),
 }
 RENAMED_FIELDS_2 = {
-    "sharpness": "edge_loss_weight",
-    "dropout": "condition_dropout",
-    "cooldown": "lr_decay_fraction",
-    "ema": "ema_decay",
-}
+    "sharpness": "edge_loss_weight", "dropout": "condition_dropout",
+    "cooldown": "lr_decay_fraction", "ema": "ema_decay",
+}  # fmt: skip
 RENAMED_MODULES_2 = {
-    "embed.words": "embedding.labels",
-    "embed.time": "embedding.time",
-    "embed.mix": "embedding.mlp",
-    "first": "input_conv",
-    "down": "encoder",
-    "shrink": "downsample",
-    "bottom": "middle_block",
-    "grow": "upsample",
-    "up": "decoder",
-    "last": "output_conv",
-}
+    "embed.words": "embedding.labels", "embed.time": "embedding.time", "embed.mix": "embedding.mlp",
+    "first": "input_conv", "down": "encoder", "shrink": "downsample", "bottom": "middle_block",
+    "grow": "upsample", "up": "decoder", "last": "output_conv",
+}  # fmt: skip
+IMPLICIT_CONFIG_2 = {  # the fields that format 2 lacks, with the values that it trained under
+    "network": "unet", "clusters": 1, "gate": False, "timestep_power": 1, "color_loss_weight": 0,
+    "inner_window_weight": 0.001,
+}  # fmt: skip
+IMPLICIT_SETTINGS_2 = {  # likewise for sampling
+    "network": "unet", "steps": 100, "student": False, "renoise_fraction": 1, "palette": None,
+    "binary_alpha": False, "centroids": torch.zeros(0, 0), "cooccurrence": None,
+    "image_count": None, "inner_window_weight": IMPLICIT_CONFIG_2["inner_window_weight"],
+}  # fmt: skip
 
 Contents = dict[str, Any]
 
 
 def migrate(saved: Contents) -> Contents:
-    if saved["format"] == 1:
-        saved = migrate_format_1(saved)
-    if saved["format"] == 2:
-        saved = migrate_format_2(saved)
-    if saved["format"] == 3:
-        saved = migrate_format_3(saved)
-    return saved
+    for migration in [migrate_format_1, migrate_format_2, migrate_format_3][saved["format"] - 1 :]:
+        saved = migration(saved)
+    return saved | {"format": FORMAT}
 
 
 def migrate_format_1(saved: Contents) -> Contents:
     """Those models saw full images and sampled every timestep. Their optimizer restarts."""
-    settings = saved["settings"]
-    arguments = settings["unet"]
-    identity = saved.get("identity", {})
-    preset = PRESETS_BY_WIDTH_1.get(arguments["widths"][0], "default")
-    recipe = {name: arguments[name] for name in ARCHITECTURE_KEYS_1}
-    recipe |= {
-        "preset": preset,
-        "predict": settings["predict"],
-        "variance": settings["variance"],
-        "schedule": "linear" if settings["alpha_bar"][-1] > 0.1 else "cosine",
-        "seed": identity.get("seed", 0),
-    }
-    if preset == "default":
-        recipe["lr"] = DEFAULT_LR_2
-    settings = settings | {
-        "recipe": recipe,
-        "constants": CONSTANTS_1,
-        "window": arguments["size"],
+    settings, arguments = saved["settings"], saved["settings"]["unet"]
+    config = {name: arguments[name] for name in ARCHITECTURE_KEYS_1}
+    config |= {name: settings[name] for name in ("predict", "variance")}
+    config |= PRESETS_BY_WIDTH_1.get(arguments["widths"][0], DEFAULT_PRESET_1)
+    config["schedule"] = "linear" if settings["alpha_bar"][-1] > 0.1 else "cosine"
+    config["seed"] = saved.get("identity", {}).get("seed", 0)
+    settings |= {
+        "recipe": config,
+        "window": config["size"],
         "steps": len(settings["alpha_bar"]) - 1,
     }
-    return saved | {"format": 2, "settings": settings, "optim": None}
+    settings["constants"] = {name: value for name, (_, value) in CONSTANTS_2.items()}
+    return saved | {"optim": None}
 
 
 def migrate_format_2(saved: Contents) -> Contents:
     """Rename the modules and fields. Those models have no clusters, gate or palette."""
-    old = saved["settings"]
-    old_arguments = dict(old["unet"])
-    architecture = {field: old["constants"][name] for name, field in FIELDS_BY_CONSTANT_2.items()}
-    architecture |= {"norm": "group" if old_arguments["norm"] else "none", "pointwise_levels": 0}
-    arguments = old_arguments | architecture
-    arguments["label_count"] = arguments.pop("words")
-    arguments["output_count"] = arguments.pop("outputs")
-    settings = {
-        "network": "unet",
-        "network_arguments": arguments,
-        "shape": (arguments["channels"], arguments["size"], arguments["size"]),
-        "config": migrate_recipe(old) | architecture,
-        "student": old.get("student", False),
-        "renoise_fraction": 1,
-        "inner_window_weight": INNER_WINDOW_WEIGHT_2,
-        "steps": old.get("steps", SAMPLING_STEPS_2),
-        "centroids": torch.zeros(0, 0),
-        "cooccurrence": None,
-        "image_count": None,
-        "palette": None,
-        "binary_alpha": False,
-    }
-    settings |= {key: old[key] for key in ("alpha_bar", "window", "words", "predict", "variance")}
-    migrated = {"format": 3, "settings": settings, "weights": rename_weights(saved["weights"])}
-    if "step" not in saved:
-        return migrated
-    live = rename_weights(saved["live"])
-    return migrated | {
-        "step": saved["step"],
-        "live": live,
-        "optimizer": name_optimizer_state(saved["optim"], live) if saved["optim"] else {},
-        "history": saved["history"],
-        "identity": {},  # its digest is of resized pixels, which depend on the version of Pillow
-    }
+    settings = IMPLICIT_SETTINGS_2 | saved["settings"]
+    constants, arguments = settings.pop("constants"), settings.pop("unet")
+    architecture = {field: constants[name] for name, (field, _) in CONSTANTS_2.items()}
+    architecture |= {"norm": "group" if arguments["norm"] else "none", "pointwise_levels": 0}
+    arguments |= {"label_count": arguments.pop("words"), "output_count": arguments.pop("outputs")}
+    settings["network_arguments"] = arguments | architecture
+    settings["shape"] = (arguments["channels"], arguments["size"], arguments["size"])
+
+    config = {RENAMED_FIELDS_2.get(name, name): v for name, v in settings.pop("recipe").items()}
+    config["shift"] = config.get("shift") or max(2, 3 * config["size"] / 64)
+    config |= {"window": settings["window"], "T": len(settings["alpha_bar"]) - 1}
+    if "muon" in config:  # `muon` and `sharpness` each controlled more than one behavior
+        if not config.pop("muon"):
+            config |= {"optimizer": "adam", "embedding_lr_factor": 1, "weight_decay": 0}
+        config["low_noise_weighting"] = config["edge_loss_weight"] > 0 and config["predict"] == "x0"
+    config["tokens"] = bool(settings["words"])
+    settings["config"] = config | IMPLICIT_CONFIG_2 | architecture
+
+    migrated = saved | {"settings": settings, "weights": rename_weights(saved["weights"])}
+    if "step" in saved:  # its digest is of resized pixels, which depend on the version of Pillow
+        migrated |= {"live": rename_weights(saved["live"]), "identity": {}}
+        migrated["optimizer"] = name_optimizer_state(migrated.pop("optim"), migrated["live"])
+    return migrated
 
 
 def migrate_format_3(saved: Contents) -> Contents:
     """Remove directory names, and the copy rates and label digests that other rules produced."""
-    config = dict(saved["settings"]["config"])
-    config.pop("cuda_graph", None)
+    saved["settings"]["grayscale"] = False
+    config = saved["settings"]["config"]
     if config.get("start"):
         config["start"] = PureWindowsPath(config["start"]).name  # it splits at either separator
-    settings = saved["settings"] | {"config": config, "grayscale": False}
-    migrated = saved | {"format": 4, "settings": settings}
-    if "history" not in saved:  # a model alone, or the state of a distillation
-        return migrated
-    identity = {
-        key: saved["identity"][key] for key in ("images", "parent") if key in saved["identity"]
-    }
-    if not config.get("start"):
-        identity["parent"] = None
-    history = [{"step": r["step"], "loss": r["loss"], "copies": None} for r in saved["history"]]
-    return migrated | {"identity": identity, "history": history}
-
-
-def migrate_recipe(settings: Contents) -> Contents:
-    """Return the fields of TrainingConfig. Those that format 1 lacks get today's defaults."""
-    config = {RENAMED_FIELDS_2.get(name, name): value for name, value in settings["recipe"].items()}
-    config.pop("narrow", None)
-    config |= {
-        "window": settings["window"],
-        "T": len(settings["alpha_bar"]) - 1,
-        "shift": config.get("shift") or max(2, 3 * config["size"] / 64),
-        "network": "unet",
-        "clusters": 1,
-        "tokens": bool(settings["words"]),
-        "inner_window_weight": INNER_WINDOW_WEIGHT_2,
-        "gate": False,
-        "timestep_power": 1,
-        "color_loss_weight": 0,
-    }
-    if "muon" in config:  # `muon` and `sharpness` each controlled more than one behavior
-        uses_muon = config.pop("muon")
-        config["optimizer"] = "muon" if uses_muon else "adam"
-        if not uses_muon:
-            config |= {"embedding_lr_factor": 1, "weight_decay": 0}
-        config["low_noise_weighting"] = config["edge_loss_weight"] > 0 and config["predict"] == "x0"
-    return config
+    if "history" in saved:  # a run of train.py
+        identity = {} if config.get("start") else {"parent": None}
+        identity |= {k: v for k, v in saved["identity"].items() if k in ("images", "parent")}
+        history = [{"step": r["step"], "loss": r["loss"], "copies": None} for r in saved["history"]]
+        saved |= {"identity": identity, "history": history}
+    return saved
 
 
 def rename_weights(weights: Contents) -> Contents:
@@ -170,10 +108,11 @@ def rename_weights(weights: Contents) -> Contents:
     return {prefix.sub(lambda m: RENAMED_MODULES_2[m[1]], name): w for name, w in weights.items()}
 
 
-def name_optimizer_state(state: Contents, weights: Contents) -> Contents:
+def name_optimizer_state(state: Contents | None, weights: Contents) -> Contents:
     """Key the state by parameter name. Format 2 numbered the parameters of each optimizer."""
+    if not state:
+        return {}
     matrices = [name for name, w in weights.items() if name.endswith(".weight") and w.ndim > 1]
     named = {name: {"momentum": m} for name, m in zip(matrices, state["muon"], strict=False)}
-    adam_names = [name for name in weights if name not in named]
-    adam_names.sort(key=lambda name: weights[name].ndim != 1)
+    adam_names = sorted((n for n in weights if n not in named), key=lambda n: weights[n].ndim != 1)
     return named | {adam_names[index]: moments for index, moments in state["adam"].items()}

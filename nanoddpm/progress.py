@@ -43,9 +43,8 @@ def write_report(
     directory = run_directory / "progress"
     last_step = history[-1]["step"] if history else 0
     if preview:
-        files.write_output(
-            directory / f"step-{last_step:06}.png", files.encode_png(data.grid(preview))
-        )
+        png = files.encode_png(data.grid(preview))
+        files.write_output(directory / f"step-{last_step:06}.png", png)
     rows = {row["step"]: row for row in history}
     previews = {}
     for path in sorted(directory.glob("step-*.png")):
@@ -75,11 +74,9 @@ def write_report(
 
 
 def format_table(history: list[Row]) -> str:
-    names = dict.fromkeys(
-        [*files.CSV_HEADER.split(","), *(name for row in history for name in row)]
-    )
+    names = files.CSV_HEADER.split(",") + [name for row in history for name in row]
     text = io.StringIO()
-    writer = csv.DictWriter(text, names, lineterminator="\n")
+    writer = csv.DictWriter(text, dict.fromkeys(names), lineterminator="\n")
     writer.writeheader()
     for row in history:
         writer.writerow({name: f"{value:.8g}" for name, value in row.items() if value is not None})
@@ -110,13 +107,10 @@ class SampleWriter:
             pairs = zip(data.convert_to_images(x), data.convert_to_images(x0), strict=True)
             self.frames.append([image for pair in pairs for image in pair])
 
-    def write(
-        self, samples: Iterable[Image.Image], seed: int, prompt: str | None, flags: str
-    ) -> None:
-        """Number the samples on from those in the directory. Each records how to generate it."""
+    def write(self, samples: Iterable[Image.Image], **text: str) -> None:
+        """Number the samples on from those in the directory. Each records `text` and its index."""
         numbers = [int(path.stem) for path in files.list_numbered_samples(self.directory)]
         candidates = (self.directory / f"{n:04}.png" for n in count(max(numbers, default=-1) + 1))
-        text = {"seed": str(seed), "prompt": prompt or "", "flags": flags}
         self.directory.mkdir(parents=True, exist_ok=True)
         images: list[Image.Image] = []
         paths = []
@@ -126,7 +120,7 @@ class SampleWriter:
                 paths.append(files.write_new_file(candidates, content))
                 if index < MAX_GRID_IMAGES:
                     images.append(image)
-            print(f"wrote {paths[-len(batch)]} to {paths[-1].name} with --seed {seed}")
+            print(f"wrote {paths[-len(batch)]} to {paths[-1].name} with --seed {text['seed']}")
         grid = files.encode_png(data.grid(images))
         print(f"wrote {files.write_output(self.directory / 'grid.png', grid)}")
         if self.frames:

@@ -20,21 +20,13 @@ PROMPT_STRENGTH = 0.4  # under a prompt with features, which raise it in their o
 PROBE_STEPS = 6  # of the samples that locate a token's feature; they need no detail
 MIN_IDEAL_WINDOW = 2  # rows; adjacent windows must overlap
 MAX_IDEAL_CLUSTERS = 256  # as in train.py
+IDEAL_CONFIG = {"network": None, "predict": "x0", "variance": "posterior", "inner_window_weight": 1}
 
 
-def load_model(
-    path: str | None,
-    directory: str | None,
-    window: int | None,
-    cluster_count: int | None,
-    device: str,
+def build_ideal_model(
+    directory: str, window: int | None, cluster_count: int | None, device: torch.device
 ) -> checkpoint.Model:
-    """Return the model in the file at `path`, or else the ideal denoiser of `directory`."""
-    target = devices.find_device(device)
-    if directory is None:
-        if (window, cluster_count) != (None, None):
-            raise InputError("--window and --clusters need --ideal; a checkpoint has its own")
-        return checkpoint.load(str(path), target)
+    """Return a model whose network is the dataset's ideal denoiser, which needs no training."""
     if cluster_count is not None and not 1 <= cluster_count <= MAX_IDEAL_CLUSTERS:
         raise InputError(f"--clusters {cluster_count} is not from 1 to {MAX_IDEAL_CLUSTERS}")
     dataset = data.load_dataset(directory, vocabulary=[])
@@ -44,13 +36,12 @@ def load_model(
     if window and not MIN_IDEAL_WINDOW <= window <= height:
         raise InputError(f"--window {window} is not from {MIN_IDEAL_WINDOW} to {height}")
     cluster_count = cluster_count or clusters.get_default_count(image_count)
-    dataset, centroids = checkpoint.add_clusters(dataset, cluster_count, target, {})
+    dataset, centroids = checkpoint.add_clusters(dataset, cluster_count, device, {})
     shift = checkpoint.get_default_shift(height, width)
-    diffusion = ddpm.Diffusion(ddpm.shift_schedule(ddpm.cosine_schedule(), shift).to(target), "x0")
+    diffusion = ddpm.Diffusion(ddpm.shift_schedule(ddpm.cosine_schedule(), shift).to(device), "x0")
     network = ideal.IdealNetwork(diffusion, dataset.images, dataset.labels, data.normalize)
-    settings = checkpoint.build_settings(
-        {"window": window or height}, diffusion, dataset, centroids
-    )
+    config = IDEAL_CONFIG | {"window": window or height}
+    settings = checkpoint.build_settings(config, diffusion, dataset, centroids)
     return checkpoint.Model(network, diffusion, settings)
 
 
@@ -72,20 +63,15 @@ def validate_request(flags: dict[str, Any], model: checkpoint.Model) -> None:
             if name in flags and not is_met:
                 raise InputError(f"--{name} needs {requirement}")
     if flags.get("steps", 0) > model.diffusion.T:
-        raise InputError(
-            f"--steps {flags['steps']} is more than this model's T of {model.diffusion.T}"
-        )
+        raise InputError(f"--steps {flags['steps']} exceeds this model's T of {model.diffusion.T}")
 
 
 def read_tokens(model: checkpoint.Model, text: str | None) -> Tokens:
     """Return a text's indices in the model's vocabulary, and print how it was read."""
     if text is None:
         return ()
-    counts = model.settings["cooccurrence"]
-    counts = None if counts is None else counts.numpy()
-    indices, notes = labels.parse_prompt(
-        text, model.vocabulary, counts, model.settings["image_count"]
-    )
+    counts = model.settings["cooccurrence"], model.settings["image_count"]
+    indices, notes = labels.parse_prompt(text, model.vocabulary, *counts)
     for note in notes:
         print(note)
     return tuple(indices)
@@ -141,9 +127,8 @@ def sample_cluster(
     """Return a cluster that suits the request for each number in `uniform`, as one-hot (B, K)."""
     if len(model.centroids) == 0:
         return torch.zeros(len(uniform), 0)
-    logits = composition.get_cluster_log_prior(
-        model.settings["cooccurrence"], len(model.centroids), prompt.tokens, prompt.negative
-    )
+    cooccurrence = model.settings["cooccurrence"]
+    logits = composition.get_cluster_log_prior(cooccurrence, len(model.centroids), prompt)
     if edit:
         logits += edit.get_cluster_log_likelihood(model.centroids)
     return clusters.sample_clusters(logits.softmax(dim=0), uniform)

@@ -143,11 +143,11 @@ class Run:
             raise InputError(f"another run has written {self.resume_path}; choose another --out")
         if model_path:
             files.write_atomically(model_path, self.model.serialize())
-        names = {parameter: name for name, parameter in self.network.named_parameters()}
+        state = self.optimizer.state
         content = self.model.serialize(
             step=self.step,
             live=self.network.state_dict(),
-            optimizer={names[p]: state for p, state in self.optimizer.state.items()},
+            optimizer={name: state[p] for name, p in self.network.named_parameters() if p in state},
             history=self.history,
             identity=self.identity,
             recent_loss=self.recent_loss,
@@ -183,9 +183,11 @@ class TrainingRun(Run):
         channels = self.settings["shape"][0] if self.saved else (None if has_alpha else 3)
         vocabulary = self.settings.get("words") or (None if has_tokens else [])
         self.dataset = data.load_dataset(directory, size, channels, vocabulary)
-        # A migrated run has no digest of its labels, but its dataset has most of its tokens.
-        is_used = self.dataset.labels.any(dim=0)
-        if is_used.float().mean() < 0.5 or (self.saved and not vocabulary and len(is_used)):
+        # A run of format 1 or 2 has no digests, but its dataset has most of its tokens.
+        is_unused = (
+            "images" not in self.identity and self.dataset.labels.any(0).float().mean() < 0.5
+        )
+        if is_unused or self.settings.get("words") not in (None, self.dataset.vocabulary):
             self.identity["labels"] = None
         self.check_identity(**self.dataset.digests)
         return self.dataset

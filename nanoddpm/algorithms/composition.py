@@ -101,6 +101,7 @@ def compose_denoiser(
     prompt: Prompt,
     build_denoiser: Callable[[Tokens], ddpm.Denoiser],
     w: float,
+    has_negative: Tensor | float = 1,  # (B, 1, 1, 1): 0 where the sample's cluster never has it
 ) -> ddpm.Denoiser:
     """Blend the features' estimates by their masks, and guide away from the negative tokens.
 
@@ -133,17 +134,15 @@ def compose_denoiser(
         negative = denoise_negative(x, t)
         excess = (x / x0_scale - negative).square() - (x / x0_scale - x0).square()
         log_likelihood_ratio = -excess.sum((1, 2, 3), keepdim=True) / (2 * diffusion.sigma[t] ** 2)
-        weight = (NEGATIVE_POWER * log_likelihood_ratio).exp().clamp(max=1)
+        weight = has_negative * (NEGATIVE_POWER * log_likelihood_ratio).exp().clamp(max=1)
         return x0 + w * (x0 - baseline(x, t).lerp(negative, weight))
 
     return denoise
 
 
-def get_cluster_log_prior(
-    cooccurrence: Tensor, cluster_count: int, tokens: Tokens, negative: Tokens
-) -> Tensor:
+def get_cluster_log_prior(cooccurrence: Tensor, cluster_count: int, prompt: Prompt) -> Tensor:
     """Return log p(cluster | prompt) plus a constant, with the tokens taken as independent."""
     sizes = cooccurrence.diagonal()[-cluster_count:].double()  # the clusters are the last labels
     likelihood = (cooccurrence[:, -cluster_count:] + PRIOR_COUNT) / (sizes + 2 * PRIOR_COUNT)
-    factors = torch.cat([sizes[None], likelihood[list(tokens)], 1 - likelihood[list(negative)]])
-    return factors.log().sum(dim=0).float()
+    factors = [sizes[None], likelihood[list(prompt.tokens)], 1 - likelihood[list(prompt.negative)]]
+    return torch.cat(factors).log().sum(dim=0).float()

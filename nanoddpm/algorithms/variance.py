@@ -76,4 +76,5 @@ class LearnedVariance(BetaVariance):
         return (nats.flatten(1).mean(1) * has_noise).mean() / math.log(2)
 
 
+VARIANCES: dict[str, type[ddpm.Diffusion]]  # the choices of --variance
 VARIANCES = {"posterior": ddpm.Diffusion, "beta": BetaVariance, "learned": LearnedVariance}

@@ -26,8 +26,6 @@ SINGLE_COLOR_MAX_RANGE = 24  # of 255; 12-bit values in a 16-bit file span 16, p
 PIXEL_ART_MAX_COLORS = 64  # with no more, an image is enlarged without blur; a gray photo has more
 OVERSAMPLING = 2  # a JPEG is decoded at no less than this multiple of the size, to avoid aliasing
 REDUCING_GAP = 3  # Pillow's shortcut for large reductions; from 3 up it matches plain Lanczos
-GRAY_RANGE_TOLERANCE = 0.1  # filters overshoot black and white by up to this fraction
-TIFF_SIGNED = (2,)  # the SampleFormat of signed integers, which have one bit less for white
 TIFF_WHITE_IS_ZERO = 0  # the PhotometricInterpretation of inverted grays
 TRANSPOSING_ORIENTATIONS = (5, 6, 7, 8)  # the EXIF values that swap width and height
 PROFILE_MODES = {"CMYK": "CMYK", "L": "L", "LA": "L"}  # any other mode has an RGB color profile
@@ -163,18 +161,14 @@ def decode_image(source: Source, size: int) -> Image.Image:
 
 
 def convert_deep_gray(image: Image.Image) -> Image.Image:
-    """Scale gray of more than 8 bits, which `convert` would clip, to 8 bits."""
+    """Scale 16-bit gray, which `convert` would clip, to 8 bits."""
     values = np.asarray(image)
     tags = getattr(image, "tag_v2", {})
-    is_signed = tags.get(ExifTags.Base.SampleFormat) == TIFF_SIGNED
-    bit_count = tags.get(ExifTags.Base.BitsPerSample, (16,))[0] - is_signed
-    white = 1 if image.mode == "F" else 2**bit_count - 1
-    gray = values.astype(np.float32) / white
-    if not (gray.min() > -GRAY_RANGE_TOLERANCE and gray.max() < 1 + GRAY_RANGE_TOLERANCE):
-        raise InputError(f"gray values ({values.min():g} to {values.max():g}) exceed 0 to {white}")
-    if tags.get(ExifTags.Base.PhotometricInterpretation) == TIFF_WHITE_IS_ZERO:
-        gray = 1 - gray
-    result = Image.fromarray((255 * gray.clip(0, 1)).round().astype(np.uint8))
+    is_inverted = tags.get(ExifTags.Base.PhotometricInterpretation) == TIFF_WHITE_IS_ZERO
+    is_16_bit = image.mode.startswith("I;16") or image.format == "PPM"
+    if not is_16_bit or is_inverted or tags.get(ExifTags.Base.BitsPerSample, (16,)) != (16,):
+        raise InputError("gray values with no standard range; save it as an 8-bit or 16-bit PNG")
+    result = Image.fromarray((values / 257).round().astype(np.uint8))  # 257 * 255 is 2^16 - 1
     if "transparency" in image.info:
         result.putalpha(Image.fromarray(values != image.info["transparency"]))
     return result

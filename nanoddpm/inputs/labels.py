@@ -10,6 +10,7 @@ from difflib import get_close_matches
 from pathlib import Path
 
 import numpy as np
+from torch import Tensor
 
 from nanoddpm.system.cli import InputError, format_items
 
@@ -184,7 +185,7 @@ def read_text(path: Path) -> str:
 def parse_prompt(
     prompt: str,
     vocabulary: list[str],
-    cooccurrence: np.ndarray | None = None,
+    cooccurrence: Tensor | None = None,
     image_count: int | None = None,
 ) -> tuple[list[int], list[str]]:
     """Return the sorted indices of the prompt's tokens, and lines on those changed or ignored."""

@@ -16,8 +16,6 @@ from pathlib import Path
 from threading import current_thread, main_thread
 from typing import Any, NoReturn
 
-import torch
-
 MAX_SEED = 2**63
 DEVICE_HELP = "cpu, cuda, cuda:1 or mps (default: auto)"
 STOP_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK")  # each platform has some of them
@@ -38,7 +36,9 @@ def handle_errors() -> Iterator[None]:
     warnings.filterwarnings("ignore", module="PIL")  # a file either loads or is reported by name
     try:
         yield
-    except (InputError, OSError, MemoryError, torch.OutOfMemoryError) as error:
+    except (InputError, OSError, MemoryError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and "tried to allocate" not in str(error).lower():
+            raise  # torch has no exception type that every device's allocator uses
         sys.exit(f"error: {' '.join(str(error).split()) or type(error).__name__}")
     except KeyboardInterrupt as error:  # its argument, if any, is the number of a deferred signal
         sys.exit(SIGNAL_EXIT_BASE + (error.args[0] if error.args else signal.SIGINT))
