@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from nanoddpm.algorithms import constraints, windows
+from nanoddpm.algorithms import clusters, constraints, windows
 from nanoddpm.inputs.images import DEFAULT_SIZE, convert_to_pixels, flatten_alpha, load_directory
 from nanoddpm.inputs.images import Size as Size
 from nanoddpm.inputs.images import load_image as load_image
@@ -29,6 +29,9 @@ class Dataset:
     report: list[str] = field(default_factory=list)  # lines on what was read and what was skipped
     digests: dict[str, str] = field(default_factory=dict)  # of the images and of their tokens
 
+    def to(self, device: torch.device) -> "Dataset":
+        return replace(self, images=self.images.to(device), labels=self.labels.to(device))
+
 
 def load_dataset(
     directory: Path | str,
@@ -36,19 +39,25 @@ def load_dataset(
     channels: int | None = None,
     vocabulary: list[str] | None = None,
 ) -> Dataset:
-    """Load every image under `directory`. An argument left at None is inferred from the files."""
+    """Load every image, in the random order of their digests. None is inferred from the files."""
     files = load_directory(Path(directory), size, channels)
     tokens = read_labels(Path(directory), files.paths, files.digests, files.other_paths, vocabulary)
     pixels = torch.from_numpy(files.pixels).permute(0, 3, 1, 2)
     labels = torch.from_numpy(tokens.multi_hot)
-    image_digest = sha256("".join(files.digests).encode()).hexdigest()
-    digests = {"images": image_digest, "labels": tokens.digest}
+    contents = {"images": "".join(files.digests).encode(), "labels": tokens.multi_hot.tobytes()}
+    digests = {name: sha256(content).hexdigest() for name, content in contents.items()}
     return Dataset(pixels, labels, tokens.vocabulary, files.report + tokens.report, digests)
 
 
 def add_mirror_images(dataset: Dataset) -> Dataset:
     images = torch.cat([dataset.images, dataset.images.flip(-1)])
     return replace(dataset, images=images, labels=dataset.labels.repeat(2, 1))
+
+
+def add_clusters(dataset: Dataset, centroids: Tensor) -> Dataset:
+    """Give each image one more label, its nearest centroid: a broad attribute such as its color."""
+    cluster = clusters.assign_clusters(dataset.images, centroids)
+    return replace(dataset, labels=torch.cat([dataset.labels, cluster], dim=1))
 
 
 def get_batch(dataset: Dataset, batch_size: int, window: int) -> tuple[Tensor, dict[str, Tensor]]:

@@ -30,7 +30,7 @@ T = 200  # timesteps by default; Ho has 1,000, but a sampler that skips steps ne
 BETA_RANGE = (1e-4, 0.02)  # the linear schedule's first and last beta (Ho, section 4)
 ANGLE_RANGE = (0.015, 1.546)  # of the cosine schedule; it keeps alpha_bar away from 1 and 0
 MAX_FLOW_TIME = 0.98  # of the flow schedule; at 1, alpha_bar would be 0
-LOSS_WEIGHT_SIGMAS = (0.5, 5)  # the low-noise weight is 10 far below these, and 1 far above
+LOSS_WEIGHT_SIGMAS = (0.5, 5)  # the low-noise weight is 10 times as high below these as above
 PREDICTION_TARGETS = ("x0", "eps", "v", "flow")  # the choices of --predict; see `convert`
 
 Timestep = Tensor | int  # one t for each image, or one for all
@@ -191,7 +191,7 @@ def get_mse(error: Tensor, edge_loss_weight: float = 0, color_loss_weight: float
 
 
 def timesteps(start: int, steps: int, power: float = 1) -> list[int]:
-    """Return `steps` + 1 distinct t from `start` to 0. A `power` above 1 favors low noise."""
+    """Return `steps` + 1 of the t from `start` to 0. A `power` above 1 favors low noise."""
     skipped = start - steps
     return [start, *(i + int(skipped * i**power / steps**power) for i in reversed(range(steps)))]
 

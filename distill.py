@@ -115,12 +115,8 @@ def get_batch(teacher: checkpoint.Model, has_prompt: bool) -> tuple[Tensor, Tens
     indices = [0, *(1 + torch.randperm(len(points) - 1)[: POINT_COUNT - 1]).tolist()]
     t = torch.tensor(times)[indices].repeat_interleave(TRAJECTORY_COUNT).to(x.device)
     labels = teacher.encode_labels(prompt.tokens, cluster).repeat(len(indices), 1)
-    return (
-        torch.cat([points[i] for i in indices]),
-        t,
-        endpoint.repeat(len(indices), 1, 1, 1),
-        labels,
-    )
+    x = torch.cat([points[index] for index in indices])
+    return x, t, endpoint.repeat(len(indices), 1, 1, 1), labels
 
 
 @cli.handle_errors()

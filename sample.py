@@ -16,7 +16,7 @@ from nanoddpm.inputs.images import Source
 from nanoddpm.system import cli, devices
 from nanoddpm.system.cli import define_flag as flag
 
-# The departures from Ho's Algorithm 2. A model of `--preset baseline` has none but the clipping.
+# The departures from Ho's Algorithm 2. By default, `--preset baseline` has only the clipping.
 STEPS = 20  # of the T timesteps; more gain little
 TIMESTEP_POWER = 2.2  # spaces them closer together at low noise, where detail is generated
 NOISELESS_SIGMA = 0.35  # no new noise from here down, since it would remain as grain
@@ -67,11 +67,11 @@ def generate(
     edit, restore = requests.read_edit(model, request.init, request.mask, request.strength, prompt)
     sampler = model.student_sampler or SAMPLERS[request.sampler]
     sampler = partial(sampler, eta=request.eta) if request.eta else sampler
-    own_steps = (
-        model.settings["steps"] if request.sampler == "ddpm" else None
-    )  # as the baseline's T
+    # The baseline, a student and the oldest models come with a step count, and keep all the noise.
+    model_steps = model.settings["steps"] if request.sampler == "ddpm" else None
+    noiseless_sigma = 0 if model_steps else NOISELESS_SIGMA
     start_timestep = edit.start_timestep if edit else model.diffusion.T
-    steps = min(request.steps or own_steps or STEPS, start_timestep)
+    steps = min(request.steps or model_steps or STEPS, start_timestep)
     times = ddpm.timesteps(start_timestep, steps, TIMESTEP_POWER)
 
     def prepare_batch(indices: Sequence[int]) -> tuple[Tensor, ddpm.Denoiser, ddpm.NoiseSource]:
@@ -85,9 +85,7 @@ def generate(
             cluster, denoise, noise = editing.interpolate(prepare_batch, indices, request.n)
         else:
             cluster, denoise, noise = prepare_batch(indices)
-        diffusion = model.get_diffusion(
-            cluster, noiseless_sigma=0 if own_steps else NOISELESS_SIGMA
-        )
+        diffusion = model.get_diffusion(cluster, noiseless_sigma)
         x = noise()  # line 1: (B, C, H, W)
         if edit:
             x = diffusion.q_sample(edit.x0, start_timestep, x)
@@ -105,7 +103,7 @@ def build_denoiser(
 ) -> ddpm.Denoiser:
     """Return `denoise(x, t) -> x0`, guided toward the prompt, or without one toward the cluster."""
 
-    def condition(tokens: composition.Tokens, has_cluster: bool = True) -> ddpm.Denoiser:
+    def condition(tokens: composition.Tokens = (), has_cluster: bool = True) -> ddpm.Denoiser:
         labels = model.encode_labels(tokens, cluster * has_cluster)
         return model.diffusion.denoiser(model.full_image_network, labels=labels)  # blends windows
 
@@ -118,7 +116,7 @@ def build_denoiser(
     else:
         w = (CLUSTER_GUIDANCE if len(model.centroids) else 0) if w is None else w
         min_t = round(CLUSTER_GUIDANCE_END * model.diffusion.T)
-        denoise = ddpm.apply_guidance(condition((), False), condition(()), w, min_t)
+        denoise = ddpm.apply_guidance(condition(has_cluster=False), condition(), w, min_t)
     return lambda x, t: denoise(x, t).clamp(-MAX_X0, MAX_X0)
 
 

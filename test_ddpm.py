@@ -1076,16 +1076,16 @@ def test_given_vocabulary_may_have_stop_words_and_negations(tmp_path):
     assert get_row_tokens(result) == ["with hat", "without mouth", "no hat"]
 
 
-def test_label_digest_depends_on_labels_but_not_on_numbering_or_vocabulary(tmp_path):
-    names = ["cat/0", "cat/1", "dog/2", "dog/3"]
-    digest = label_image_names(names, tmp_path).digest
-    assert digest.startswith("c547460d333c35b8")  # as released: saved runs hold this digest
-    renamed = ["cat/9", "cat/z", "dog/0", "0_dog"]
-    assert label_image_names(renamed, tmp_path / "moved", ["dog"]).digest == digest
-    assert label_image_names(names[::-1], tmp_path).digest != digest
-    (tmp_path / "cat").mkdir()
-    (tmp_path / "cat/0.txt").write_text("tabby", encoding="utf-8")
-    assert label_image_names(names, tmp_path).digest != digest
+def test_dataset_digests_depend_on_content_and_labels_but_not_on_numbering():
+    def get_digests(directory, names):
+        for index, name in enumerate(names.split()):
+            save_image(create_noise_image(index), f"{directory}/{name}.png")
+        return data.load_dataset(directory).digests
+
+    digests = get_digests("set", "cat/0 cat/1 dog/2 dog/3")
+    assert get_digests("moved", "cat/9 cat/z dog/0 0_dog") == digests
+    swapped = get_digests("swapped", "dog/0 dog/1 cat/2 cat/3")
+    assert swapped["images"] == digests["images"] and swapped["labels"] != digests["labels"]
 
 
 def test_label_order_of_identical_files_is_independent_of_names(tmp_path):
@@ -1569,7 +1569,7 @@ def test_resume_rejects_other_flags_images_and_labels(shades_directory, shades_c
     assert "parent" in capture_cli_error(train, "--data set --from", shades_checkpoint)
     assert "overwritten" in capture_cli_error(train, "--data set --from ema.pt --overwrite")
     Path("set/white").rename("set/pale")
-    assert "labels" in capture_cli_error(train, "--data set")
+    assert "labels" in capture_cli_error(train, "--data set --size 16 16")
     assert "images" in capture_cli_error(train, "--data", save_noise_images("other", 2))
     assert Path("resume.pt").read_bytes() == saved
 

@@ -58,7 +58,7 @@ class TrainingConfig:
     lr: float = flag(1e-2, "peak learning rate", (1e-9, 1))
     seed: int = flag(0, "of the weights and the batches", (0, cli.MAX_SEED))
     start: str | None = flag(None, "a checkpoint to fine-tune", name="from")
-    # The diffusion (ddpm.py)
+    # The diffusion (ddpm.py), which `build_diffusion` passes them to
     T: int = flag(ddpm.T, "number of timesteps", (2, 4000))
     schedule: str = flag("cosine", "of the noise, shifted by --shift", choices=ddpm.SCHEDULES)
     shift: float = flag(None, "factor on sigma; 1 is unshifted (default: 3 at size 64)", (0.1, 100))
@@ -69,7 +69,7 @@ class TrainingConfig:
     color_loss_weight: float = flag(8, "of the error's color differences; 0 is off", (0, 1000))
     low_noise_weighting: bool = flag(True, "give the loss more weight at low noise")
     sample_all_timesteps: bool = flag(False, "make sample.py follow the paper, with all T steps")
-    inner_window_weight: float = flag(1, "in the blend; less gives fewer copies", (1e-6, 1))
+    inner_window_weight: float = flag(1, "of inner windows; less gives fewer copies", (1e-6, 1))
     # The data and its labels
     transparency: bool = flag(True, "learn alpha, if most of the images have it")
     tokens: bool = flag(True, "condition on file names, directory names and captions")
@@ -96,7 +96,7 @@ class TrainingConfig:
     gate: bool = flag(None, "pass the input through at low noise (default: if predicting x0)")
     embedding_dim: int = flag(unet.EMBEDDING_DIM, "of t and the labels", (1, 4096))
     frequency_count: int = flag(unet.FREQUENCY_COUNT, "sine pairs that encode t", (1, 1024))
-    frequency_range: tuple[float, float] = flag(unet.FREQUENCY_RANGE, "of the sines", (1e-9, 10))
+    frequency_range: tuple[float, float] = flag(unet.FREQUENCY_RANGE, "of t's sines", (1e-9, 10))
     attention_head_count: int = flag(unet.ATTENTION_HEAD_COUNT, "per attention layer", (1, 64))
     group_count: int = flag(unet.GROUP_COUNT, "of --norm group", (1, 64))
     # The execution
@@ -121,10 +121,13 @@ def train(
     target = devices.find_device(device)
     run = runs.TrainingRun(Path(out), overwrite, flags.get("start"))
     config = configuration.merge_config(TrainingConfig, PRESETS, flags, run)
-    dataset = run.load_dataset(data_directory, config.size, config.transparency, config.tokens)
-    dataset = data.add_mirror_images(dataset) if config.mirror else dataset
+    originals = run.load_dataset(data_directory, config.size, config.transparency, config.tokens)
+    dataset = data.add_mirror_images(originals) if config.mirror else originals
     config = resolve_config(config, dataset)  # immutable from here on
-    dataset, centroids = checkpoint.add_clusters(dataset, config.clusters, target, run.settings)
+    centroids = run.settings.get("centroids")  # a resumed run has them
+    if centroids is None:
+        centroids = clusters.find_centroids(dataset.images, config.clusters)
+    dataset = data.add_clusters(dataset, centroids).to(target)
 
     diffusion = build_diffusion(config, run.inherited.get("alpha_bar"), target)
     settings = checkpoint.build_settings(asdict(config), diffusion, dataset, centroids)
@@ -154,16 +157,16 @@ def train(
             optimizer.step()
             update_ema(ema, network, step, config.ema_decay)
 
-            run.log(step, loss=loss)  # one more keyword is one more column of loss.csv
+            run.log(step, loss=loss)  # each keyword is a column of loss.csv, at any step
             if run.is_checkpoint_step(step) or run.is_interrupted:
                 run.save(step)
-                run.write_progress(sample_preview(model) if config.previews else ())
+                run.write_progress(sample_preview(model, config) if config.previews else ())
             if run.is_interrupted:
                 break
 
     sample_count = copies.get_sample_count(config.copy_samples, config.steps * config.batch)
     if sample_count and devices.get_rank() == 0:
-        run.report_copies(sample.generate(model, sample.Request(n=sample_count)))
+        run.report_copies(sample.generate(model, sample.Request(n=sample_count)), originals.images)
     return model
 
 
@@ -236,11 +239,11 @@ def update_ema(ema: nn.Module, network: nn.Module, step: int, ema_decay: float) 
         ema_buffer.copy_(buffer)  # such as the statistics of a BatchNorm
 
 
-def sample_preview(model: checkpoint.Model) -> Iterator[Image.Image]:
+def sample_preview(model: checkpoint.Model, config: TrainingConfig) -> Iterator[Image.Image]:
     """Yield ten quick samples, without guidance, from the same noise each time."""
-    steps = min(PREVIEW_STEPS, model.diffusion.T)
+    steps = min(PREVIEW_STEPS, config.T)
     request = sample.Request(steps=steps, guidance=0 if len(model.centroids) else None)
-    with devices.use_bf16(model.device):
+    with devices.use_bf16(model.device, config.bf16):
         yield from sample.generate(model, request)
 
 

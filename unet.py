@@ -96,7 +96,7 @@ class UNet(nn.Module):
         if row_offset is None:
             row_offset = t.new_zeros(len(x))
         embedding = self.embedding(t, labels)  # (B, embedding_dim)
-        bottom, right = self.padding
+        bottom, right = self.padding  # any window may be the image's last, so each is padded
         h = F.pad(x, (0, right, 0, bottom + -(height + bottom) % self.patch))
         h = self.input_conv(F.pixel_unshuffle(h, self.patch))  # (B, widths[0], H/patch, W/patch)
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from nanoddpm import data, ddpm, migrations, unet
-from nanoddpm.algorithms import clusters, solvers, variance, windows
+from nanoddpm.algorithms import solvers, variance, windows
 from nanoddpm.algorithms.constraints import Constraints, find_constraints
 from nanoddpm.system import devices
 from nanoddpm.system.cli import InputError
@@ -103,17 +103,6 @@ def get_size(shape: Sequence[int]) -> int | tuple[int, int]:
 
 def get_default_shift(height: int, width: int) -> float:
     return max(MIN_SHIFT, SHIFT_PER_PIXEL * (height * width) ** 0.5)
-
-
-def add_clusters(
-    dataset: data.Dataset, cluster_count: int, device: torch.device, saved_settings: Settings
-) -> tuple[data.Dataset, Tensor]:
-    """Return the dataset on `device`, with each image's cluster as a label, and the centroids."""
-    centroids = saved_settings.get("centroids")
-    if centroids is None:
-        centroids = clusters.find_centroids(dataset.images, cluster_count)
-    labels = torch.cat([dataset.labels, clusters.assign_clusters(dataset.images, centroids)], dim=1)
-    return replace(dataset, images=dataset.images.to(device), labels=labels.to(device)), centroids
 
 
 def build_settings(

@@ -31,6 +31,9 @@ def merge_config[Config: DataclassInstance](
     flags = normalize_flags(flags)
     saved = {name: value for name, value in run.settings.get("config", {}).items() if name in known}
     preset = presets.get((saved | flags).get("preset", "default"), {})
+    defaults = {name: field.default for name, field in known.items()} | preset
+    if run.inherited and flags.get("size") == run.inherited["shape"][1:]:
+        del flags["size"]  # the saved size may be spelled as one number
     if run.parent:
         names = (*INHERITED_FIELDS, *inspect.signature(unet.UNet).parameters)
         parent = run.parent.settings["config"]
@@ -40,10 +43,11 @@ def merge_config[Config: DataclassInstance](
     elif saved:
         if flags.get("window") == 0:
             flags["window"] = run.settings["shape"][1]
-        fixed = {name: value for name, value in saved.items() if name not in MUTABLE_FIELDS}
+        if "steps" in flags:
+            flags["steps"] = max(flags["steps"], run.step)
+        fixed = {n: value for n, value in (defaults | saved).items() if n not in MUTABLE_FIELDS}
         reject_conflicts(known, flags, fixed, f"the run in --out {run.directory}", run.advice)
         # A default that was edited in the source does not apply to a saved run, so say which.
-        defaults = {name: field.default for name, field in known.items()} | preset
         changed = [n for n in saved if n not in flags and defaults[n] not in (None, saved[n])]
         if kept := " ".join(cli.format_flag(known[name], saved[name]) for name in changed):
             run.print_line(f"this run keeps flags that differ from the defaults: {kept}")
@@ -85,7 +89,9 @@ def validate_settings(settings: checkpoint.Settings) -> None:
     if config["gate"] and config["predict"] != "x0":
         raise InputError(f"--gate needs --predict x0, not {config['predict']}")
     if not widths or max(config["attention"], default=0) >= len(widths):
-        raise InputError(f"--widths has {len(widths)} levels, too few for the --attention levels")
+        raise InputError(
+            f"--widths {widths} has too few levels for --attention {config['attention']}"
+        )
     if any(widths[level] % config["attention_head_count"] for level in config["attention"]):
         raise InputError(f"--attention-head-count does not divide a width in --widths {widths}")
     if config["norm"] == "group" and any(width % config["group_count"] for width in widths):

@@ -36,7 +36,8 @@ def build_ideal_model(
     if window and not MIN_IDEAL_WINDOW <= window <= height:
         raise InputError(f"--window {window} is not from {MIN_IDEAL_WINDOW} to {height}")
     cluster_count = cluster_count or clusters.get_default_count(image_count)
-    dataset, centroids = checkpoint.add_clusters(dataset, cluster_count, device, {})
+    centroids = clusters.find_centroids(dataset.images, cluster_count)
+    dataset = data.add_clusters(dataset, centroids).to(device)
     shift = checkpoint.get_default_shift(height, width)
     diffusion = ddpm.Diffusion(ddpm.shift_schedule(ddpm.cosine_schedule(), shift).to(device), "x0")
     network = ideal.IdealNetwork(diffusion, dataset.images, dataset.labels, data.normalize)

@@ -35,6 +35,7 @@ class Run:
 
     def __init__(self, resume_path: Path, advice: str, overwrite: bool = False) -> None:
         self.resume_path = resume_path
+        self.ema_path: Path | None = None  # where each save also writes the model alone
         self.advice = advice  # for a start that does not match the saved run
         self.file_time = resume_path.exists() and resume_path.stat().st_mtime_ns
         self.saved = checkpoint.read(resume_path) if self.file_time and not overwrite else {}
@@ -137,12 +138,12 @@ class Run:
     def prepare_files(self) -> None:
         self.write_files()
 
-    def write_files(self, model_path: Path | None = None) -> None:
-        """Write any model file first, so that resume_path is never ahead of it."""
+    def write_files(self, has_new_weights: bool = True) -> None:
+        """Write any ema.pt first, so that resume_path is never ahead of it."""
         if self.resume_path.exists() and self.resume_path.stat().st_mtime_ns != self.file_time:
             raise InputError(f"another run has written {self.resume_path}; choose another --out")
-        if model_path:
-            files.write_atomically(model_path, self.model.serialize())
+        if self.ema_path and has_new_weights and self.step:  # step 0 is not worth sampling
+            files.write_atomically(self.ema_path, self.model.serialize())
         state = self.optimizer.state
         content = self.model.serialize(
             step=self.step,
@@ -163,7 +164,7 @@ class TrainingRun(Run):
         advice = "choose another --out (with --from, to fine-tune), or restart with --overwrite"
         super().__init__(directory / "resume.pt", advice, overwrite)
         self.directory = directory
-        self.ema_path = directory / "ema.pt"
+        self.ema_path: Path = directory / "ema.pt"
         if self.ema_path.exists() and not self.saved and not overwrite:
             raise InputError(f"--out {directory} has an ema.pt that cannot be resumed; {advice}")
         own_paths = (self.ema_path.resolve(), self.resume_path.resolve())
@@ -180,24 +181,25 @@ class TrainingRun(Run):
     ) -> data.Dataset:
         """Load the images. A resumed run keeps its shape and tokens, and needs the same files."""
         size = self.inherited["shape"][1:] if self.inherited else size
-        channels = self.settings["shape"][0] if self.saved else (None if has_alpha else 3)
-        vocabulary = self.settings.get("words") or (None if has_tokens else [])
-        self.dataset = data.load_dataset(directory, size, channels, vocabulary)
+        channels = None if has_alpha else 3
+        if self.saved or self.inherited.get("variance") == "learned":  # its outputs follow alpha's
+            channels = self.inherited["shape"][0]
+        vocabulary = self.settings.get("words", None if has_tokens else [])
+        dataset = data.load_dataset(directory, size, channels, vocabulary)
         # A run of format 1 or 2 has no digests, but its dataset has most of its tokens.
-        is_unused = (
-            "images" not in self.identity and self.dataset.labels.any(0).float().mean() < 0.5
-        )
-        if is_unused or self.settings.get("words") not in (None, self.dataset.vocabulary):
-            self.identity["labels"] = None
-        self.check_identity(**self.dataset.digests)
-        return self.dataset
+        used_count = int(dataset.labels.any(dim=0).sum())
+        if "images" not in self.identity and used_count < len(dataset.vocabulary) / 2:
+            raise InputError(f"the run in {self.resume_path} had other labels; {self.advice}")
+        self.check_identity(**dataset.digests)
+        self.report = dataset.report
+        if len(dataset.images) < SMALL_IMAGE_COUNT:
+            advice = "add images, or cut a sprite sheet into one file for each sprite"
+            self.report.append(f"expect copies from under {SMALL_IMAGE_COUNT} images; {advice}")
+        return dataset
 
     def prepare_files(self) -> None:
         """Describe the run, keep any model that it would replace, and save."""
-        self.print_line("\n".join([progress.describe_model(self.model), *self.dataset.report]))
-        if len(self.dataset.images) < SMALL_IMAGE_COUNT:
-            advice = "add images, or cut a sprite sheet into one file for each sprite"
-            self.print_line(f"expect copies from under {SMALL_IMAGE_COUNT} images; {advice}")
+        self.print_line("\n".join([progress.describe_model(self.model), *self.report]))
         if self.step >= self.step_count:
             self.print_line(f"the run is finished, at step {self.step}; more --steps continue it")
         if self.step < self.step_count and self.ema_path.exists() and not self.is_plain_resume():
@@ -215,9 +217,6 @@ class TrainingRun(Run):
             return is_own and all(old[name] == new[name] for name in SCHEDULE_FIELDS)
         return False
 
-    def write_files(self, model_path: Path | None = None) -> None:
-        super().write_files(self.ema_path if self.step else None)  # step 0 is not worth sampling
-
     def write_progress(self, preview: Iterable[Image.Image] = ()) -> None:
         """Update progress/. An error, as from loss.csv open in a spreadsheet, never ends a run."""
         try:
@@ -226,9 +225,9 @@ class TrainingRun(Run):
         except OSError as error:
             self.print_line(f"progress/ is not up to date: {error}")
 
-    def report_copies(self, samples: Iterable[Image.Image]) -> None:
-        """Print the fraction of `samples` that copy a training image, and record it once."""
-        row, real = self.history[-1], self.dataset.images
+    def report_copies(self, samples: Iterable[Image.Image], real: Tensor) -> None:
+        """Print the fraction of `samples` that copy a `real` image, and record it once."""
+        row = self.history[-1]
         if row["copies"] is None:
             self.print_line(f"{self.ema_path} is saved; testing its samples for copies")
             images: list[Image.Image] = []
@@ -236,7 +235,7 @@ class TrainingRun(Run):
                 images += batch
                 self.print_line(f"generated {len(images)} samples")
             row["copies"] = copies.get_copy_rate(data.stack_images(images), real)
-            super().write_files()
+            self.write_files(has_new_weights=False)
             self.write_progress()
         real_rate = copies.is_copy(*copies.find_reference_neighbors(real)).float().mean()
         line = f"copies: {row['copies']:.0%} of the samples copy a training image, and "

@@ -101,7 +101,7 @@ def compose_denoiser(
     prompt: Prompt,
     build_denoiser: Callable[[Tokens], ddpm.Denoiser],
     w: float,
-    has_negative: Tensor | float = 1,  # (B, 1, 1, 1): 0 where the sample's cluster never has it
+    can_occur: Tensor | float = 1,  # (B, 1, 1, 1): 0 if a sample's cluster never has the negative
 ) -> ddpm.Denoiser:
     """Blend the features' estimates by their masks, and guide away from the negative tokens.
 
@@ -134,7 +134,7 @@ def compose_denoiser(
         negative = denoise_negative(x, t)
         excess = (x / x0_scale - negative).square() - (x / x0_scale - x0).square()
         log_likelihood_ratio = -excess.sum((1, 2, 3), keepdim=True) / (2 * diffusion.sigma[t] ** 2)
-        weight = has_negative * (NEGATIVE_POWER * log_likelihood_ratio).exp().clamp(max=1)
+        weight = can_occur * (NEGATIVE_POWER * log_likelihood_ratio).exp().clamp(max=1)
         return x0 + w * (x0 - baseline(x, t).lerp(negative, weight))
 
     return denoise

@@ -59,18 +59,10 @@ class IdealNetwork(nn.Module):
     def forward(self, x: Tensor, t: Tensor, labels: Tensor, row_offset: Tensor) -> Tensor:
         """Compare each window with the same rows of the images that have all of its labels."""
         x0 = torch.empty_like(x)
-        groups, group_index = torch.column_stack([row_offset, labels > 0]).unique(
-            dim=0, return_inverse=True
-        )
-        for index, group in enumerate(groups):
-            rows = slice(int(group[0]), int(group[0]) + x.shape[2])
-            in_group = group_index == index
-            is_example = self.cluster_labels[:, group[1:].bool()].all(dim=1)
-            x0[in_group] = estimate_x0(
-                self.diffusion,
-                is_example.nonzero().flatten(),
-                x[in_group],
-                t[in_group],
-                lambda indices, rows=rows: self.decode(self.images[:, :, rows][indices]),  # type: ignore[misc]
-            )
+        keys = torch.column_stack([row_offset, labels > 0])
+        for key in keys.unique(dim=0):
+            group = (keys == key).all(dim=1)
+            windows = self.images[:, :, int(key[0]) : int(key[0]) + x.shape[2]]
+            examples = windows[self.cluster_labels[:, key[1:].bool()].all(dim=1)]
+            x0[group] = estimate_x0(self.diffusion, examples, x[group], t[group], self.decode)
         return x0

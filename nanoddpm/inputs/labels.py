@@ -1,6 +1,5 @@
 """Label each image with the tokens of its path and captions, and match a prompt to those tokens."""
 
-import hashlib
 import json
 import re
 import unicodedata
@@ -41,7 +40,6 @@ CLAUSE_SEPARATOR = re.compile(r"[,;]|[.!?]\s|[0-9a-f]{8}(?:[-_ ][0-9a-f]{4}){3}[
 class Labels:
     multi_hot: np.ndarray  # (N, len(vocabulary)) bool
     vocabulary: list[str]
-    digest: str  # identifies which words go with which content
     report: list[str]
 
 
@@ -97,15 +95,7 @@ def read_labels(
         multi_hot[row, [columns[token] for token in text.split() if token in columns]] = True
     # Identical files have identical pixels, so ordering their labels makes names irrelevant.
     order = sorted(range(len(paths)), key=lambda row: (digests[row], multi_hot[row].tobytes()))
-    # The digest omits a word that is in one path alone, which labels nothing.
-    images = [set(text.split()) for text in combine_sources(set())]
-    counts = Counter(word for words in images for word in words)
-    rows = sorted(
-        (digest, sorted({word for word in words if counts[word] > 1}.union(caption.split())))
-        for digest, words, caption in zip(digests, images, captions, strict=True)
-    )
-    digest = hashlib.sha256(json.dumps(rows).encode()).hexdigest()
-    return Labels(multi_hot[order], vocabulary, digest, report)
+    return Labels(multi_hot[order], vocabulary, report)
 
 
 def separate_file_names(stems: list[str], directory_names: set[str]) -> list[str]:

@@ -111,9 +111,7 @@ def keep_copy(path: Path) -> Path:
 
 def write_atomically(path: Path, content: bytes) -> None:
     """Replace the file, so that a crash or a full disk leaves the old one intact."""
-    temporary_path = path.with_name(
-        f".{path.name}.part"
-    )  # the next write reuses one left by a kill
+    temporary_path = path.with_name(f".{path.name}.part")  # one that a kill left is reused
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
         with temporary_path.open("wb") as file:
