@@ -71,6 +71,7 @@ DEVICE = devices.find_device()
 TINY = {"size": 16, "widths": (16, 32), "bottleneck": 32, "attention": (1,), "patch": 2}
 TINY |= {"pointwise_levels": 0, "batch": 8, "lr": 6e-3, "seed": SEED, "copy_samples": 0}
 every_sampler = pytest.mark.parametrize("sampler", sample.SAMPLERS)
+copy_directory = partial(shutil.copytree, copy_function=shutil.copyfile)  # no read-only bits
 
 
 @pytest.fixture(autouse=True)
@@ -1508,7 +1509,7 @@ def test_resume_is_bit_exact_and_makes_no_backup(shades_directory, flags, capsys
     for stop_step in (1, 7):
         with interrupt_at(stop_step):
             train_tiny(shades_directory, **flags)
-    train.train(shutil.copytree(shades_directory, "moved"), device="cpu")
+    train.train(copy_directory(shades_directory, "moved"), device="cpu")
     assert re.search(
         "keeps flags.*--widths 16 32.*resuming at step 7", capsys.readouterr().out, re.S
     )
@@ -1563,7 +1564,7 @@ def test_foreign_model_in_out_is_kept(shades_directory, shades_checkpoint):
 
 
 def test_resume_rejects_other_flags_images_and_labels(shades_directory, shades_checkpoint):
-    train_tiny(shutil.copytree(shades_directory, "set"), steps=1)
+    train_tiny(copy_directory(shades_directory, "set"), steps=1)
     saved = Path("resume.pt").read_bytes()
     assert "--predict x0, not --predict v" in capture_cli_error(train, "--data set --predict v")
     assert "parent" in capture_cli_error(train, "--data set --from", shades_checkpoint)
@@ -1778,7 +1779,7 @@ def test_format_2_optimizer_state_reaches_its_parameters():
 
 @pytest.mark.parametrize("version", [1, 2, 3])
 def test_old_run_resumes_and_fine_tunes(version, shades_directory, capsys):
-    shutil.copytree(ROOT / f"pretrained/format-{version}", "old")
+    copy_directory(ROOT / f"pretrained/format-{version}", "old")
     before, old_model = torch.load("old/resume.pt"), Path("old/ema.pt").read_bytes()
     for index, token in product(range(2), ["cat", "dog"]):
         save_image(create_noise_image(index), f"other/{token}_{index}.png")
@@ -2373,7 +2374,7 @@ def read_snippets(page):
 
 def copy_repository_data():
     for name in ("pretrained", "emojis"):
-        shutil.copytree(ROOT / name, name)
+        copy_directory(ROOT / name, name)
 
 
 def test_readme_algorithms_learn_yellow_faces():
@@ -2388,7 +2389,7 @@ def test_readme_algorithms_learn_yellow_faces():
 
 def test_wheel_holds_only_the_product_and_runs_the_python_page(shades_directory):
     pytest.importorskip("hatchling")
-    shutil.copytree(ROOT, "source", ignore=shutil.ignore_patterns(".*", "*.pt", "*.png", "runs"))
+    copy_directory(ROOT, "source", ignore=shutil.ignore_patterns(".*", "*.pt", "*.png", "runs"))
     Path("source/private.py").touch()
     flags = "--no-deps --no-index --no-build-isolation --ignore-requires-python -t site ./source"
     assert run_python("-m pip install", flags).returncode == 0
