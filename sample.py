@@ -1,10 +1,14 @@
 """Generate images from a checkpoint: python sample.py --ckpt ema.pt"""
 
+import os
 import random
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import batched
+
+if __name__ == "__main__":  # torch's idle threads would spin, which wastes a busy machine's cores
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 import torch
 from PIL import Image

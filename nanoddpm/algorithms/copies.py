@@ -23,7 +23,7 @@ def get_distances(a: Tensor, b: Tensor, mirror: bool = True) -> Tensor:
         return (pixels.movedim(1, 3).flatten(1) - 127.5).float()
 
     queries = torch.stack([get_vectors(a), get_vectors(a.flip(-1))] if mirror else [get_vectors(a)])
-    query_norms = queries.square().sum(dim=2, keepdim=True)
+    query_norms = torch.linalg.vector_norm(queries, dim=2, keepdim=True) ** 2
 
     def get_squared_distances(block: Tensor) -> Tensor:  # torch.cdist would copy its inputs
         keys = get_vectors(block)
