@@ -78,6 +78,7 @@ copy_directory = partial(shutil.copytree, copy_function=shutil.copyfile)  # no r
 def isolate_test(monkeypatch, tmp_path):
     torch.manual_seed(SEED)
     monkeypatch.chdir(tmp_path)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
 
 
 def split_arguments(*parts):
@@ -1630,6 +1631,7 @@ def test_stop_signal_saves(shades_directory, name):
     stop = f"signal.raise_signal(signal.{name})" if "SIG" in name else "os.close(pipe[0])"
     Path("script.py").write_text(f"""import os, signal
 from nanoddpm import runs, train
+signal.signal(getattr(signal, "SIGHUP", signal.SIGTERM), signal.SIG_DFL)  # nohup ignores it
 os.dup2((pipe := os.pipe())[1], 1)
 runs.LOG_INTERVAL_SECONDS, train.update_ema = -1, lambda *arguments: {stop}
 train.main()""")

@@ -60,7 +60,7 @@ def normalize_flags(flags: Values) -> Values:
     flags |= {name: tuple(value) for name, value in flags.items() if isinstance(value, list)}
     if isinstance(size := flags.get("size"), tuple) and len(size) == 1:
         flags["size"] = size = size[0]
-    sides = size if isinstance(size, tuple) else (size, size)
+    sides: tuple = size if isinstance(size, tuple) else (size, size)
     if size is not None and (len(sides) != 2 or max(sides) < MIN_LONGER_SIDE):
         raise InputError(f"--size takes N or H W, with a longer side of {MIN_LONGER_SIDE} or more")
     if "start" in flags:  # people share checkpoints, so these hold no directory names

@@ -35,7 +35,7 @@ class Run:
 
     def __init__(self, resume_path: Path, advice: str, overwrite: bool = False) -> None:
         self.resume_path = resume_path
-        self.ema_path: Path | None = None  # where each save also writes the model alone
+        self.model_path: Path | None = None  # where each save also writes the model alone
         self.advice = advice  # for a start that does not match the saved run
         self.file_time = resume_path.exists() and resume_path.stat().st_mtime_ns
         self.saved = checkpoint.read(resume_path) if self.file_time and not overwrite else {}
@@ -139,11 +139,11 @@ class Run:
         self.write_files()
 
     def write_files(self, has_new_weights: bool = True) -> None:
-        """Write any ema.pt first, so that resume_path is never ahead of it."""
+        """Write any model_path first, so that resume_path is never ahead of it."""
         if self.resume_path.exists() and self.resume_path.stat().st_mtime_ns != self.file_time:
             raise InputError(f"another run has written {self.resume_path}; choose another --out")
-        if self.ema_path and has_new_weights and self.step:  # step 0 is not worth sampling
-            files.write_atomically(self.ema_path, self.model.serialize())
+        if self.model_path and has_new_weights and self.step:  # step 0 is not worth sampling
+            files.write_atomically(self.model_path, self.model.serialize())
         state = self.optimizer.state
         content = self.model.serialize(
             step=self.step,
@@ -164,7 +164,7 @@ class TrainingRun(Run):
         advice = "choose another --out (with --from, to fine-tune), or restart with --overwrite"
         super().__init__(directory / "resume.pt", advice, overwrite)
         self.directory = directory
-        self.ema_path: Path = directory / "ema.pt"
+        self.ema_path = self.model_path = directory / "ema.pt"
         if self.ema_path.exists() and not self.saved and not overwrite:
             raise InputError(f"--out {directory} has an ema.pt that cannot be resumed; {advice}")
         own_paths = (self.ema_path.resolve(), self.resume_path.resolve())

@@ -93,6 +93,8 @@ def write_new_file(candidates: Iterable[Path], content: bytes) -> Path:
         with suppress(FileExistsError):
             path.touch(exist_ok=False)
             break
+    else:
+        raise FileExistsError("no candidate path is free")
     try:
         write_atomically(path, content)
     except BaseException:
