@@ -2382,7 +2382,7 @@ def copy_repository_data():
 def test_readme_algorithms_learn_yellow_faces():
     copy_repository_data()
     (code,) = read_snippets("../README.md")
-    Path("script.py").write_text(code.replace("range(2500)", "range(100)").replace("30", "6"))
+    Path("script.py").write_text(code.replace("30", "10").replace("2500", "400"))
     result = run_python("script.py", env=os.environ | {"PYTHONPATH": str(ROOT)})
     assert result.returncode == 0, result.stderr
     red, green, blue = np.median(get_pixels("faces.png")[24:48], axis=(0, 1))
