@@ -15,7 +15,7 @@ from nanoddpm.inputs.images import Source
 from nanoddpm.system import devices
 from nanoddpm.system.cli import InputError
 
-STRENGTH = 0.62  # how far --init is noised: 0 is not at all, and 1 is all the way to T
+STRENGTH = 0.65  # how far --init is noised: 0 is not at all, and 1 is all the way to T
 PROMPT_STRENGTH = 0.4  # under a prompt with features, which raise it in their own regions
 PROBE_STEPS = 6  # of the samples that locate a token's feature; they need no detail
 MIN_IDEAL_WINDOW = 2  # rows; adjacent windows must overlap
