@@ -226,9 +226,10 @@ class TrainingRun(Run):
             self.print_line(f"progress/ is not up to date: {error}")
 
     def report_copies(self, samples: Iterable[Image.Image], real: Tensor) -> None:
-        """Print the fraction of `samples` that copy a `real` image, and record it once."""
-        row = self.history[-1]
-        if row["copies"] is None:
+        """Print the fraction of `samples` that copy a `real` image, and record it for a rerun."""
+        row, saved_config = self.history[-1], self.settings.get("config", {})
+        sample_count = self.model.settings["config"]["copy_samples"]
+        if row["copies"] is None or sample_count != saved_config.get("copy_samples"):
             self.print_line(f"{self.ema_path} is saved; testing its samples for copies")
             images: list[Image.Image] = []
             for batch in batched(samples, progress.SAMPLES_PER_LINE):
