@@ -1,14 +1,16 @@
 """The measurements in docs/, as the rows of their tables. Run it on an idle machine."""
 
+import importlib
 import math
 import subprocess
 import sys
-import tempfile
 import time
 from argparse import Namespace
-from contextlib import redirect_stdout
+from contextlib import chdir, redirect_stdout
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
+from timeit import timeit
 from typing import Any
 
 import torch
@@ -74,18 +76,20 @@ PROMPTS = (  # no training image has all the features of one
     "cowboy sunglasses zipper", "cowboy nerd tongue", "cowboy sunglasses vomiting",
     "halo star zipper", "bandage tear zipper", "halo spiral drooling",
 )  # fmt: skip
-COMMANDS = (
-    "sample.py --help",
+COMMANDS = [
     "sample.py --ckpt {ckpt}",
     "sample.py --ckpt {ckpt} --n 100",
     "sample.py --ckpt {ckpt} --prompt cowboy,tear,tongue",
     "sample.py --ideal {data} --window 24",
-    "novelty.py --data {data} --samples samples",
     "toy.py",
-    "train.py --data {data} --steps 20 --copy-samples 0 --overwrite --size 16",
-    "train.py --data {data} --steps 20 --copy-samples 0 --overwrite --size 128",
-)
-
+]
+for size in (16, 128):
+    COMMANDS += [
+        f"train.py --data {{data}} --size {size} --steps 20 --out {size}",
+        f"sample.py --ckpt {size}/ema.pt --out {size}",
+        f"novelty.py --data {{data}} --samples {size}",
+        f"distill.py --ckpt {size}/ema.pt --steps 4 --out {size}/fast.pt",
+    ]
 
 Scores = dict[str, float]
 
@@ -153,7 +157,7 @@ def train_quietly(args: Namespace, **flags: Any) -> tuple[checkpoint.Model, floa
     """Run train.train without previews or the copy test. Return the model and the CPU seconds."""
     flags = {"seed": args.seed, "previews": False, "copy_samples": 0} | flags
     start_time = time.process_time()
-    with tempfile.TemporaryDirectory() as directory, redirect_stdout(None):
+    with TemporaryDirectory() as directory, redirect_stdout(None):
         model = train.train(args.data, directory, args.device, **flags)
     return model, time.process_time() - start_time
 
@@ -238,13 +242,18 @@ def compare_requests(name: str, rows: dict[str, dict[str, Any]], args: Namespace
 
 
 def time_commands(args: Namespace) -> None:
-    """Time whole processes. `compare_requests` times sampling through import."""
+    """Time each command as a whole process, and as a call of its imported `main`."""
     paths = {"ckpt": args.ckpt.resolve(), "data": args.data.resolve()}
-    for command in COMMANDS:
-        script, *flags = (word.format(**paths) for word in command.split())
-        start_time = time.perf_counter()
-        subprocess.check_output([sys.executable, REPOSITORY / script, *flags], cwd=OUTPUT_DIRECTORY)
-        print_row(command, time.perf_counter() - start_time)
+    print_row("command", "process", "import")
+    with TemporaryDirectory() as process_directory, TemporaryDirectory() as import_directory:
+        for command in COMMANDS:
+            script, *flags = (word.format(**paths) for word in command.split())
+            module = importlib.import_module(f"nanoddpm.{Path(script).stem}")
+            arguments = [sys.executable, REPOSITORY / script, *flags]
+            run_process = partial(subprocess.check_output, arguments, cwd=process_directory)
+            with chdir(import_directory), redirect_stdout(None):
+                seconds = [timeit(f, number=1) for f in (run_process, partial(module.main, flags))]
+            print_row(command, *seconds)
 
 
 @cli.handle_errors()

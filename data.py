@@ -62,13 +62,12 @@ def add_clusters(dataset: Dataset, centroids: Tensor) -> Dataset:
 
 def get_batch(dataset: Dataset, batch_size: int, window: int) -> tuple[Tensor, dict[str, Tensor]]:
     """Sample x0 and its conditioning. Each x0 is a band of `window` rows of a random image."""
-    device = dataset.images.device
     offsets = torch.tensor(windows.get_window_offsets(dataset.images.shape[2], window))
-    indices = torch.randint(len(dataset.images), (batch_size,)).to(device)
-    row_offset = offsets[torch.randint(len(offsets), (batch_size,))].to(device)  # (B,)
+    indices = torch.randint(len(dataset.images), (batch_size,))
+    row_offset = offsets[torch.randint(len(offsets), (batch_size,))]  # (B,)
     bands = dataset.images.unfold(2, window, 1).mT  # a view: (N, C, every offset, window, W)
     x0 = normalize(bands[indices, :, row_offset])  # (B, C, window, W)
-    return x0, {"labels": dataset.labels[indices].float(), "row_offset": row_offset}
+    return x0, {"labels": dataset.labels[indices].float(), "row_offset": row_offset.to(x0.device)}
 
 
 def stack_images(images: Sequence[Image.Image]) -> Tensor:

@@ -24,6 +24,7 @@ from nanoddpm.system.cli import define_flag as flag
 STEPS = 20  # of the T timesteps; more gain little
 TIMESTEP_POWER = 2.2  # spaces them closer together at low noise, where detail is generated
 NOISELESS_SIGMA = 0.15  # no new noise from here down, as it would stay as grain; more dulls colors
+EXTRAPOLATION = 1.0  # of the x0 estimate's last change; at 0, long steps give plain images
 CLUSTER_GUIDANCE = 0.5  # w toward a sample's cluster, without a prompt; at 1, strokes thicken
 CLUSTER_GUIDANCE_END = 0.5  # of T; below it the layout is fixed, so the second call is saved
 PROMPT_GUIDANCE = 2.0  # w: 0 is the conditional model itself, and more exaggerates the prompt
@@ -71,9 +72,9 @@ def generate(
     edit, restore = requests.read_edit(model, request.init, request.mask, request.strength, prompt)
     sampler = model.student_sampler or SAMPLERS[request.sampler]
     sampler = partial(sampler, eta=request.eta) if request.eta else sampler
-    # The baseline, a student and the oldest models come with a step count, and keep all the noise.
+    # The baseline, a student and the oldest models come with a step count, and keep plain steps.
     model_steps = model.settings["steps"] if request.sampler == "ddpm" else None
-    noiseless_sigma = 0 if model_steps else NOISELESS_SIGMA
+    is_tuned = request.sampler == "ddpm" and not model_steps  # by the constants above
     start_timestep = edit.start_timestep if edit else model.diffusion.T
     steps = min(request.steps or model_steps or STEPS, start_timestep)
     times = ddpm.timesteps(start_timestep, steps, TIMESTEP_POWER)
@@ -89,12 +90,13 @@ def generate(
             cluster, denoise, noise = editing.interpolate(prepare_batch, indices, request.n)
         else:
             cluster, denoise, noise = prepare_batch(indices)
-        diffusion = model.get_diffusion(cluster, noiseless_sigma)
+        diffusion = model.get_diffusion(cluster, NOISELESS_SIGMA if is_tuned else 0)
         x = noise()  # line 1: (B, C, H, W)
         if edit:
             x = diffusion.q_sample(edit.x0, start_timestep, x)
             denoise = edit.constrain_denoiser(denoise)
         denoise = progress.observe_denoiser(denoise, observe) if observe else denoise
+        denoise = solvers.extrapolate_estimates(denoise, times, EXTRAPOLATION if is_tuned else 0)
         with devices.use_full_precision():
             for x in sampler(diffusion, denoise, x, times, noise):  # lines 2 to 5  # noqa: B020
                 if not x.isfinite().all():

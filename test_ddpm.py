@@ -56,6 +56,7 @@ from nanoddpm.algorithms import (
     editing,
     ideal,
     muon,
+    solvers,
     variance,
     windows,
 )
@@ -1316,9 +1317,9 @@ def test_single_image_is_learned_and_reported_as_copied(capsys):
 def test_copy_rate_of_a_rerun_matches_novelty_and_is_recorded(capsys):
     for index in range(4):
         save_image(create_noise_image(index, (2, 2)).resize((16, 16)), f"set/{index}.png")
-    for copy_samples in (0, 100):
+    for copy_samples in (0, 1, 100):
         train_tiny("set", steps=120, clusters=1, copy_samples=copy_samples, previews=False)
-    percent = int(re.search(r"copies: (\d+)%", capsys.readouterr().out)[1])
+    percent = int(re.findall(r"copies: (\d+)%", capsys.readouterr().out)[-1])
     run_main(sample, "--ckpt ema.pt --n 100 --seed 0")
     run_main(novelty, "--data set --samples samples")
     assert 0 < percent < 100 and f"copies: {percent} of 100" in capsys.readouterr().out
@@ -1839,9 +1840,24 @@ def test_default_sampling_guides_at_high_noise_and_ends_without_noise(random_che
     assert len(states) == 20 and len(calls) == 26
     assert all(calls.count(t) == 1 + (t >= 100) for t in calls)
     assert max(x0.abs().max() for _, _, x0 in states) == 1
-    for (x, t, x0), (next_x, s, _) in pairwise(states):
-        is_mean = torch.allclose(next_x, model.diffusion.p_sample(x, t, s, x0, 0 * x))
-        assert is_mean == (model.diffusion.sigma[s] <= sample.NOISELESS_SIGMA)
+    for (*_, last_x0), (x, t, x0), (next_x, s, _) in zip(states, states[1:], states[2:]):  # noqa: B905
+        mean = model.diffusion.p_sample(x, t, s, 2 * x0 - last_x0, 0 * x)
+        assert torch.allclose(next_x, mean, atol=1e-5) == (model.diffusion.sigma[s] <= 0.15)
+
+
+def test_extrapolation_restores_the_variance_that_long_steps_lose():
+    diffusion, times = ddpm.Diffusion(ddpm.cosine_schedule(), "x0"), ddpm.timesteps(200, 20, 2.2)
+
+    def get_variance(factor):
+        def denoise(x, t):  # exact, for unit Gaussian data
+            return diffusion.alpha_bar[t].sqrt() * x
+
+        denoise = solvers.extrapolate_estimates(denoise, times, factor)
+        noise = partial(torch.randn, 100_000, 1)
+        *_, x = ddpm.ancestral(diffusion, denoise, noise(), times, noise)
+        return x.var().item()
+
+    assert get_variance(0) < 0.85 and get_variance(0.5) == pytest.approx(1, abs=0.05)
 
 
 def test_samples_are_numbered_and_record_flags_that_reproduce_them(random_checkpoint, capsys):
@@ -2115,12 +2131,15 @@ def test_distillation_targets_are_the_endpoints_of_its_points(random_checkpoint,
         return (x * (1 + diffusion.T - t) for t in times[1:])
 
     monkeypatch.setitem(sample.SAMPLERS, "unipc", scale_by_timestep)
-    x, t, endpoint, labels = distill.get_batch(checkpoint.load(random_checkpoint), has_prompt=True)
+    batches = distill.generate_batches(checkpoint.load(random_checkpoint), 16)
+    x, t, endpoint, labels = map(torch.cat, zip(*batches, strict=True))
     assert torch.allclose(x / (201 - t.view(-1, 1, 1, 1)), endpoint / 201)
-    assert (t == 200).sum() == 2 and len(t.unique()) == 4 and labels[:, :2].any(1).all()
+    assert len(t) == 128 and (t == 200).sum() >= 32 and labels[:, :2].any(1).sum() == 64
+    assert np.mean([len(batch[2].unique(dim=0)) for batch in batches]) > 6
 
 
-def test_distillation_resumes_bit_exactly(shades_checkpoint):
+def test_distillation_resumes_bit_exactly(shades_checkpoint, monkeypatch):
+    monkeypatch.setattr(distill, "ROUND_STEP_COUNT", 2)
     flags = ["--device cpu --steps 6 --ckpt", shades_checkpoint]
     with interrupt_at(3):
         distill.distill(shades_checkpoint, Path("fast.pt"), 6, 0, torch.device("cpu"))

@@ -173,9 +173,8 @@ def train(
 def resolve_config(config: TrainingConfig, dataset: data.Dataset) -> TrainingConfig:
     """Replace each None by the rule for it."""
     image_count, _, height, width = dataset.images.shape
-    size = max(height, width)
     rules: dict[str, Any] = {
-        "size": size,
+        "size": max(height, width),
         "steps": min(MAX_STEPS, max(MIN_STEPS, STEPS_PER_IMAGE * image_count)),
         "window": windows.get_default_height(height, image_count, unet.NETWORKS[config.network]),
         "clusters": clusters.get_default_count(image_count),

@@ -20,9 +20,9 @@ def get_distances(a: Tensor, b: Tensor, mirror: bool = True) -> Tensor:
     """Return the (len(a), len(b)) RMS distances between uint8 images, on a scale of 0 to 1."""
 
     def get_vectors(pixels: Tensor) -> Tensor:  # centered, which keeps the sums small and exact
-        return (pixels.movedim(1, 3).flatten(1) - 127.5).float()
+        return pixels.movedim(-3, -1).flatten(-3).to(torch.float32, copy=True).sub_(127.5)
 
-    queries = torch.stack([get_vectors(a), get_vectors(a.flip(-1))] if mirror else [get_vectors(a)])
+    queries = get_vectors(torch.stack([a, a.flip(-1)]) if mirror else a[None])
     query_norms = torch.linalg.vector_norm(queries, dim=2, keepdim=True) ** 2
 
     def get_squared_distances(block: Tensor) -> Tensor:  # torch.cdist would copy its inputs

@@ -1,4 +1,4 @@
-"""Samplers that need few steps. Each has the signature of `ddpm.ancestral`.
+"""Samplers that need few steps. Each `sample_` function has the signature of `ddpm.ancestral`.
 
 Papers, by arXiv number: Song 2010.02502 (DDIM), Lu 2211.01095 (DPM-Solver++),
 Zhao 2302.04867 (UniPC), Song 2303.01469 (consistency models).
@@ -14,6 +14,23 @@ from torch import Tensor
 from nanoddpm import ddpm
 
 STUDENT_TIMESTEP_POWER = 1.5  # spaces the timesteps at which a student is trained and called
+
+
+def extrapolate_estimates(denoise: ddpm.Denoiser, times: list[int], factor: float) -> ddpm.Denoiser:
+    """Add `factor` times its last change to each x0 estimate of a trajectory, except the final one.
+
+    A step holds x0 at its value at t, which is blurrier than its value at s. Over long steps that
+    loses variance. For an exact denoiser, a factor of 1/2 restores it (Lu's stochastic solver). A
+    small network's estimates are blurrier still, so it gains from more.
+    """
+    estimates: list[Tensor] = []  # the last two
+
+    def extrapolate(x: Tensor, t: ddpm.Timestep) -> Tensor:
+        estimates[:] = [*estimates[-1:], denoise(x, t)]
+        change = 0 if t == times[-2] else estimates[-1] - estimates[0]
+        return estimates[-1] + factor * change
+
+    return extrapolate
 
 
 def sample_ddim(
