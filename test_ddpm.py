@@ -2358,13 +2358,14 @@ def test_bench_scores_and_runs_its_parts(monkeypatch, capsys, random_checkpoint,
     monkeypatch.setitem(unet.NETWORKS, "peer", None)
     for name, value in {
         "CALIBRATION_STEPS": (1, 2), "RACE_STEPS": [2], "MAX_GOOD_KID": math.inf,
-        "PEER_TIME_FACTOR": 0.01, "COMMANDS": ["novelty.py --help"], "ABLATION_SIZE": 16,
+        "PEER_TIME_FACTOR": 0.01, "ABLATION_SIZE": 16,
+        "COMMANDS": ["sample.py --ckpt {ckpt} --steps 1"],
     }.items():  # fmt: skip
         monkeypatch.setattr(bench, name, value)
     flags = f"--data {save_noise_images('set', 6)} --n 4 --steps 2 --seconds 0.001 --ckpt"
     run_main(bench, "quality samplers ablation race speed", flags, random_checkpoint)
     output = capsys.readouterr().out
-    for label in ("default", "unipc 12", "clusters", "nanoddpm", "diffusers.*?", "novelty.*?"):
+    for label in ("default", "unipc 12", "clusters", "nanoddpm", "diffusers.*?", "sample.py.*?"):
         assert re.search(rf"^\| {label} \| \d", output, re.M)
     scorer = bench.Scorer("test", SimpleNamespace(data="set", device="cpu"), 16)
     copied = scorer.report_row("copied", list(map(create_noise_image, range(6))))

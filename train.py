@@ -24,7 +24,7 @@ MIN_STEPS = 1500  # of a default run, however small the dataset
 MAX_STEPS = 4000  # and however large; these take about ten minutes on a CPU
 MAX_UNPATCHED_SIZE = 32  # larger images are folded into 2 x 2 patches
 EMA_WARMUP = 10  # after n steps the EMA's decay is n / (n + this), until that reaches ema_decay
-PREVIEW_STEPS = 8  # sampling steps; few, since a run has up to 40 previews
+PREVIEW_STEPS = 6  # sampling steps; few, since a run has up to 40 previews
 
 PRESETS: dict[str, dict[str, Any]] = {"default": {}}  # each changes TrainingConfig's defaults
 PRESETS["gpu"] = {"widths": (64, 128, 256), "bottleneck": 256, "batch": 64, "steps": 18_000}

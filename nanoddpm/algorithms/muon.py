@@ -72,17 +72,21 @@ class Muon(torch.optim.Optimizer):
 def orthogonalize(matrices: Tensor) -> Tensor:
     """Keep the singular vectors, and bring the singular values near 1 (Newton-Schulz iteration).
 
-    An iteration multiplies the wide matrix x by a polynomial of the small square x x^T. Two share
-    one square, which halves the large products. More than two would be unstable in bf16.
+    An iteration multiplies the wide matrix x by a polynomial of the small square x x^T. Iterations
+    share one square, which saves the large products. In bf16, more than two would be unstable.
     """
     if matrices.shape[1] > matrices.shape[2]:
         return orthogonalize(matrices.mT).mT
     x = matrices / (torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True) + EPSILON)
-    for _ in range(NEWTON_SCHULZ_ITERATIONS // 2):
+    shared_count = 2 if x.dtype == torch.bfloat16 else NEWTON_SCHULZ_ITERATIONS
+    for _ in range(NEWTON_SCHULZ_ITERATIONS // shared_count):
         gram = x @ x.mT
-        first = evaluate_polynomial(gram)
-        second = evaluate_polynomial(first @ gram @ first)
-        x = second @ first @ x
+        product = polynomial = evaluate_polynomial(gram)
+        for _ in range(shared_count - 1):
+            gram = polynomial @ gram @ polynomial
+            polynomial = evaluate_polynomial(gram)
+            product = polynomial @ product
+        x = product @ x
     return x
 
 
