@@ -24,7 +24,7 @@ from nanoddpm.system.cli import define_flag as flag
 STEPS = 20  # of the T timesteps; more gain little
 TIMESTEP_POWER = 2.2  # spaces them closer together at low noise, where detail is generated
 NOISELESS_SIGMA = 0.15  # no new noise from here down, as it would stay as grain; more dulls colors
-EXTRAPOLATION = 1.0  # of the x0 estimate's last change; at 0, long steps give plain images
+EXTRAPOLATION = 0.75  # of the x0 estimate's last change; 0 gives plain images, and 1 harsh ones
 CLUSTER_GUIDANCE = 0.5  # w toward a sample's cluster, without a prompt; at 1, strokes thicken
 CLUSTER_GUIDANCE_END = 0.5  # of T; below it the layout is fixed, so the second call is saved
 PROMPT_GUIDANCE = 2.0  # w: 0 is the conditional model itself, and more exaggerates the prompt

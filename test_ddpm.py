@@ -1841,7 +1841,7 @@ def test_default_sampling_guides_at_high_noise_and_ends_without_noise(random_che
     assert all(calls.count(t) == 1 + (t >= 100) for t in calls)
     assert max(x0.abs().max() for _, _, x0 in states) == 1
     for (*_, last_x0), (x, t, x0), (next_x, s, _) in zip(states, states[1:], states[2:]):  # noqa: B905
-        mean = model.diffusion.p_sample(x, t, s, 2 * x0 - last_x0, 0 * x)
+        mean = model.diffusion.p_sample(x, t, s, x0 + 0.75 * (x0 - last_x0), 0 * x)
         assert torch.allclose(next_x, mean, atol=1e-5) == (model.diffusion.sigma[s] <= 0.15)
 
 
