@@ -26,10 +26,9 @@ OPTIMIZATION = train.TrainingConfig(lr=3e-3, lr_decay_fraction=0.7, embedding_lr
 # It samples in four calls. The second is at 0.35 T, where the noise hides flaws but not the layout.
 STUDENT_SETTINGS = {"student": True, "steps": 4, "renoise_fraction": 0.35}
 TEACHER_STEP_COUNT = 8  # per trajectory; more steps would leave time for fewer trajectories
-TRAJECTORY_COUNT = 2  # generated for each training step
+TRAJECTORY_COUNT = 2  # in a batch
 POINT_COUNT = 4  # from each trajectory; with many more, the student memorizes its noise
-ROUND_STEP_COUNT = 32  # steps whose points are shuffled together, so that a batch has many ends
-PROMPT_INTERVAL = 2  # one trajectory in this many has a prompt; the others are the default request
+PROMPT_INTERVAL = 2  # one batch in this many has a prompt; the others are the default request
 EXTRA_TOKEN_COUNT = 0.5  # in a prompt after its first token, on average; most prompts are short
 EDGE_LOSS_WEIGHT = 8  # as in training, since a blurred edge costs little in the plain MSE
 COLOR_LOSS_WEIGHT = 4  # likewise for a dull color
@@ -60,14 +59,9 @@ def distill(teacher_path: Path, out: Path, steps: int, seed: int, device: torch.
 
     with run.start(steps, TRAJECTORY_COUNT * POINT_COUNT):
         for step in range(start_step + 1, steps + 1):
-            round_index, batch_index = divmod(step - 1, ROUND_STEP_COUNT)
-            if batch_index == 0 or step == start_step + 1:
-                devices.seed_torch(seed, 0, round_index)
-                remaining_count = steps - round_index * ROUND_STEP_COUNT
-                batches = generate_batches(teacher, min(ROUND_STEP_COUNT, remaining_count))
-            devices.seed_torch(seed, step)  # for a network that has dropout
-            x, t, endpoint, labels = batches[batch_index]
+            devices.seed_torch(seed, step)
             with devices.use_bf16(device):
+                x, t, endpoint, labels = get_batch(teacher, has_prompt=step % PROMPT_INTERVAL == 0)
                 denoise = student.diffusion.denoiser(student.full_image_network, labels=labels)
                 loss = get_loss(denoise(x, t) - endpoint)
             optimizer.zero_grad()
@@ -98,17 +92,8 @@ def get_loss(error: Tensor) -> Tensor:
     return (squared_error + HUBER_THRESHOLD**2).sqrt().mean()
 
 
-def generate_batches(teacher: checkpoint.Model, batch_count: int) -> list[list[Tensor]]:
-    """Return batches like the results of `sample_points`, but with their rows shuffled."""
-    with devices.use_bf16(teacher.device):
-        parts = [sample_points(teacher, i % PROMPT_INTERVAL == 0) for i in range(batch_count)]
-    columns = [torch.cat(tensors) for tensors in zip(*parts, strict=True)]
-    order = torch.randperm(len(columns[0]))
-    return [[column[indices] for column in columns] for indices in order.chunk(batch_count)]
-
-
 @torch.no_grad()
-def sample_points(teacher: checkpoint.Model, has_prompt: bool) -> tuple[Tensor, ...]:
+def get_batch(teacher: checkpoint.Model, has_prompt: bool) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Run the teacher. Return points x of its trajectories, their t, endpoints and labels."""
     is_chosen = torch.zeros(len(teacher.vocabulary))
     if has_prompt and teacher.vocabulary:

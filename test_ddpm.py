@@ -2131,15 +2131,12 @@ def test_distillation_targets_are_the_endpoints_of_its_points(random_checkpoint,
         return (x * (1 + diffusion.T - t) for t in times[1:])
 
     monkeypatch.setitem(sample.SAMPLERS, "unipc", scale_by_timestep)
-    batches = distill.generate_batches(checkpoint.load(random_checkpoint), 16)
-    x, t, endpoint, labels = map(torch.cat, zip(*batches, strict=True))
+    x, t, endpoint, labels = distill.get_batch(checkpoint.load(random_checkpoint), has_prompt=True)
     assert torch.allclose(x / (201 - t.view(-1, 1, 1, 1)), endpoint / 201)
-    assert len(t) == 128 and (t == 200).sum() >= 32 and labels[:, :2].any(1).sum() == 64
-    assert np.mean([len(batch[2].unique(dim=0)) for batch in batches]) > 6
+    assert (t == 200).sum() == 2 and len(t.unique()) == 4 and labels[:, :2].any(1).all()
 
 
-def test_distillation_resumes_bit_exactly(shades_checkpoint, monkeypatch):
-    monkeypatch.setattr(distill, "ROUND_STEP_COUNT", 2)
+def test_distillation_resumes_bit_exactly(shades_checkpoint):
     flags = ["--device cpu --steps 6 --ckpt", shades_checkpoint]
     with interrupt_at(3):
         distill.distill(shades_checkpoint, Path("fast.pt"), 6, 0, torch.device("cpu"))
