@@ -17,7 +17,7 @@ MAX_CLUSTER_COUNT = 48  # of the default, which bounds the time of k-means
 IMAGES_PER_CLUSTER = 25  # a cluster of under about 15 images is mostly copied
 RESTART_COUNT = 10  # k-means finds a local optimum, so the best of several is kept
 ITERATION_COUNT = 30  # Lloyd's iteration has nearly converged by then
-BLOCK_SIZE = 96  # images converted to floats at once; larger blocks take more memory and time
+BLOCK_SIZE = 96  # images converted to floats at once, which bounds the memory
 
 
 def get_default_count(image_count: int) -> int:
