@@ -1840,9 +1840,11 @@ def test_default_sampling_guides_at_high_noise_and_ends_without_noise(random_che
     assert len(states) == 20 and len(calls) == 26
     assert all(calls.count(t) == 1 + (t >= 100) for t in calls)
     assert max(x0.abs().max() for _, _, x0 in states) == 1
-    for (*_, last_x0), (x, t, x0), (next_x, s, _) in zip(states, states[1:], states[2:]):  # noqa: B905
-        mean = model.diffusion.p_sample(x, t, s, x0 + 0.75 * (x0 - last_x0), 0 * x)
-        assert torch.allclose(next_x, mean, atol=1e-5) == (model.diffusion.sigma[s] <= 0.15)
+    previous_x0 = states[0][2]  # the first step has no change to extrapolate
+    for (x, t, x0), (next_x, s, _) in pairwise(states):
+        mean = model.diffusion.p_sample(x, t, s, x0 + 0.75 * (x0 - previous_x0), 0 * x)
+        assert torch.allclose(next_x, mean) == (model.diffusion.sigma[s] <= sample.NOISELESS_SIGMA)
+        previous_x0 = x0
 
 
 def test_extrapolation_restores_the_variance_that_long_steps_lose():
